@@ -1,0 +1,1 @@
+"""Compiles the CUDA kernels on first use, where there is no prebuilt binary."""

@@ -1,0 +1,12 @@
+"""The op namespace of a build from source. kernel-builder replaces this file in a prebuilt one."""
+
+import torch
+
+from ._jit.sources import NAMESPACE
+
+ops = getattr(torch.ops, NAMESPACE)
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    """The name under which torch knows this version's `op_name`."""
+    return f"{NAMESPACE}::{op_name}"
