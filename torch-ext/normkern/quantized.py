@@ -1,0 +1,62 @@
+"""The result of a producer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._reference import elements
+from ._reference.swizzle import unswizzle
+from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Quantised rows and their scales.
+
+    Attributes:
+        format: what it was made with.
+        data: `float8_e4m3fn [..., N]`, or `uint8 [..., N/2]` for FP4, low nibble first.
+        scale: fp32. One element if given, `[..., 1]` per row, `[..., N/group]` per group.
+        block_scale: `float8_e4m3fn [..., N/16]` for NVFP4, `float8_e8m0fnu [..., N/32]` for MX,
+            or the padded two-dimensional buffer if swizzled.
+        rms: from `rmsnorm_quant`, fp32 `[..., 1]`: `sqrt(mean(x²) + eps)`.
+        residual: input + residual, where a residual was given.
+        normed: the unquantised rows, under `keep_normed`.
+    """
+
+    format: Format
+    data: Tensor
+    scale: Tensor | None = None
+    block_scale: Tensor | None = None
+    rms: Tensor | None = None
+    residual: Tensor | None = None
+    normed: Tensor | None = None
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """`data * block_scale * scale`, computed in fp32 by PyTorch."""
+        values = elements.decode(self.data)
+        *leading, width = values.shape
+        if self.block_scale is not None:
+            scales = elements.decode(self.block_scale)
+            if self.format._encoding().swizzled:
+                blocks = width // (16 if isinstance(self.format, NVFP4) else 32)
+                scales = unswizzle(scales, math.prod(leading), blocks).reshape(*leading, blocks)
+            values = _scale_groups(values, scales)
+        if self.scale is not None:
+            given = self.format._encoding().given_scale is not None
+            values = _scale_groups(values, self.scale.reshape(1) if given else self.scale)
+        return values.to(dtype)
+
+
+def _scale_groups(values: Tensor, scales: Tensor) -> Tensor:
+    groups = scales.shape[-1]
+    grouped = values.unflatten(-1, (groups, values.shape[-1] // groups))
+    return (grouped * scales.unsqueeze(-1)).flatten(-2)
+
+
+for _class in (Quantized, FP8, NVFP4, MXFP8, MXFP4):
+    torch.export.register_dataclass(_class, serialized_type_name=f"{__package__}.{_class.__name__}")
