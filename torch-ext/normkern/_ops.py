@@ -2,11 +2,13 @@
 
 import torch
 
-from ._jit.sources import NAMESPACE
+from ._jit.sources import own_sources
 
-ops = getattr(torch.ops, NAMESPACE)
+_NAMESPACE = own_sources().namespace
+
+ops = getattr(torch.ops, _NAMESPACE)
 
 
 def add_op_namespace_prefix(op_name: str) -> str:
     """The name under which torch knows this version's `op_name`."""
-    return f"{NAMESPACE}::{op_name}"
+    return f"{_NAMESPACE}::{op_name}"

@@ -1,0 +1,108 @@
+"""A tiny checkout with the real loader, and an imagined machine to build it on."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from normkern._jit import BuildError
+from normkern._jit.sources import PACKAGE
+from normkern._jit.targets import Target
+from normkern._jit.toolchain import find_nvcc
+
+TINY_INIT = """
+from ._jit import load_kernels
+from ._ops import ops
+
+def answer():
+    load_kernels()
+    return ops.answer()
+"""
+
+
+class TinyCheckout:
+    """The project in tiny/ with normkern's loader. Its one op, `answer`, returns 42."""
+
+    def __init__(self, root):
+        self.root = root
+        self.package = root / "torch-ext/normkern"
+        shutil.copytree(Path(__file__).parent / "tiny", root)
+        shutil.copytree(
+            PACKAGE / "_jit", self.package / "_jit", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        shutil.copy(PACKAGE / "_ops.py", self.package)
+        # The comment gives every test its own op namespace, since torch cannot unload a library.
+        (self.package / "__init__.py").write_text(f"# {uuid.uuid4()}{TINY_INIT}")
+
+    def edit(self, path, old, new):
+        text = (self.root / path).read_text()
+        assert old in text
+        (self.root / path).write_text(text.replace(old, new))
+
+    def import_anew(self, package=None):
+        """Imports the package under a new name, as `kernels` does, so it remembers nothing."""
+        name = f"tiny_{uuid.uuid4().hex}"
+        init = (package or self.package) / "__init__.py"
+        spec = importlib.util.spec_from_file_location(name, init)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    def environment(self):
+        """For another Python process that imports this checkout and builds for an H100."""
+        path = os.pathsep.join([str(self.package.parent), *filter(None, sys.path)])
+        no_gpu = {"CUDA_VISIBLE_DEVICES": "", "NORMKERN_ARCH": "sm_90"}
+        return {**os.environ, **no_gpu, "PYTHONPATH": path}
+
+
+@pytest.fixture
+def set_gpus(monkeypatch):
+    """Makes torch report the GPUs given as (name, major, minor); at first, one H100."""
+
+    def set_gpus(*gpus):
+        found = [SimpleNamespace(name=n, major=major, minor=minor) for n, major, minor in gpus]
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(found))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", found.__getitem__)
+
+    monkeypatch.delenv("NORMKERN_ARCH", raising=False)
+    set_gpus(("NVIDIA H100", 9, 0))
+    return set_gpus
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    folder = tmp_path / "a cache, with odd characters"
+    monkeypatch.setenv("NORMKERN_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    if torch.version.cuda is None:
+        pytest.skip("needs a CUDA build of torch")
+    try:
+        return find_nvcc([Target.parse("sm_90")]).path
+    except BuildError:
+        pytest.skip("needs nvcc")
+
+
+@pytest.fixture
+def tiny(tmp_path, nvcc, cache, set_gpus):
+    return TinyCheckout(tmp_path / "tiny checkout")
+
+
+@pytest.fixture
+def write_script():
+    def write_script(path, body):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    return write_script

@@ -1,0 +1,132 @@
+"""Compiling and loading, with the real compilers on a tiny project."""
+
+import hashlib
+import os
+import re
+import shutil
+import time
+
+import pytest
+import torch
+
+
+def test_first_use_compiles_and_later_ones_load_quickly(tiny, capfd, monkeypatch):
+    module = tiny.import_anew()
+    assert capfd.readouterr().err == ""
+    assert module.answer() == 42
+    progress = capfd.readouterr().err
+    assert all(text in progress for text in ("compiling 2 files for sm_90", "[1/2]", "[2/2]"))
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    seconds = []
+    for _ in range(5):  # The best of several, because other tests share the cores.
+        again = tiny.import_anew()
+        start = time.perf_counter()
+        assert again.answer() == 42
+        seconds.append(time.perf_counter() - start)
+    assert min(seconds) < 0.2
+    assert capfd.readouterr().err == ""
+
+
+def test_gb10_gets_its_a_target_and_needs_no_python_headers(tiny, set_gpus):
+    set_gpus(("NVIDIA GB10", 12, 1))
+    guard = """
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM121_ALL)
+#error not sm_121a
+#endif
+#if __has_include(<Python.h>)
+#error the build must not rely on this
+#endif
+"""
+    tiny.edit("common/answer.h", "#pragma once", "#pragma once" + guard)
+    library = tiny.import_anew().load_kernels()
+    assert b"sm_121a" in library.read_bytes()
+
+
+def test_several_targets_and_ptx_go_into_one_library(tiny, monkeypatch):
+    monkeypatch.setenv("NORMKERN_ARCH", "sm_80,compute_75")
+    library = tiny.import_anew().load_kernels()
+    log = library.with_name("build.log").read_text()
+    assert "arch=compute_75,code=compute_75" in log
+    assert "arch=compute_80,code=sm_80" in log
+
+
+def test_files_that_are_links_into_the_hubs_blob_folder(tiny, tmp_path):
+    shutil.copytree(tiny.root, tmp_path / "variant", ignore=shutil.ignore_patterns("normkern"))
+    (tmp_path / "variant").rename(tiny.package / "_jit/native")
+    variant = tiny.package.rename(tmp_path / "variant")
+    shutil.rmtree(tiny.root)
+    for file in [path for path in variant.rglob("*") if path.is_file()]:
+        file.symlink_to(file.rename(tmp_path / hashlib.sha256(bytes(file)).hexdigest()))
+
+    def contents():  # Writing here would also break the variant's digest.
+        return {path for path in variant.rglob("*") if "__pycache__" not in path.parts}
+
+    before = contents()
+    assert tiny.import_anew(variant).answer() == 42
+    assert contents() == before
+
+
+def test_nvcc_from_pip_builds_without_a_toolkit(tiny, nvcc, tmp_path, monkeypatch, write_script):
+    pip_nvcc = write_script(tmp_path / "site/nvidia/cu13/bin/nvcc", f'exec "{nvcc}" "$@"')
+    (pip_nvcc.parent.parent / "lib").symlink_to(nvcc.parent.parent / "lib")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    is_file = os.path.isfile
+    monkeypatch.setattr(
+        os.path, "isfile", lambda p: p == pip_nvcc if str(p).endswith("/nvcc") else is_file(p)
+    )
+    library = tiny.import_anew().load_kernels()
+    assert str(pip_nvcc) in library.with_name("build.log").read_text()
+
+
+def test_a_compiler_error_is_quoted_and_logged_and_not_cached(tiny, monkeypatch):
+    tiny.edit("kernel/answer.cu", "FROM_MANIFEST", "undefined_name")
+    module = tiny.import_anew()
+    with pytest.raises(RuntimeError, match=r"(?s)kernel/answer\.cu.*undefined_name") as failure:
+        module.answer()
+    with open(re.search(r"The log is (.*build\.log)", str(failure.value))[1]) as log:
+        assert "undefined_name" in log.read()
+
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Dundefined_name=1")
+    assert module.answer() == 3
+
+
+def test_a_header_missing_from_build_toml_is_an_error(tiny):
+    tiny.edit("build.toml", '"common/answer.h",', "")
+    with pytest.raises(RuntimeError, match=r"common/answer\.h: No such file"):
+        tiny.import_anew().answer()
+
+
+def test_a_missing_function_is_found_when_linking(tiny):
+    tiny.edit("kernel/answer.cu", "int answer()", "int another()")
+    with pytest.raises(RuntimeError, match=r"(?s)could not build normkern\.so.*answer\(\)"):
+        tiny.import_anew().answer()
+
+
+def test_a_library_that_will_not_load_says_why(tiny, monkeypatch):
+    def refuse(path):
+        raise OSError(path) from OSError("failed to map segment from shared object")
+
+    monkeypatch.setattr(torch.ops, "load_library", refuse)
+    with pytest.raises(RuntimeError, match=r"(?s)failed to map.*build\.log.*NORMKERN_CACHE"):
+        tiny.import_anew().answer()
+
+
+def test_no_cxx_compiler_says_what_to_install(tiny, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"no-such-compiler.*Install g\+\+"):
+        tiny.import_anew().answer()
+
+
+def test_cpu_only_torch_says_what_to_install(tiny, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(RuntimeError, match="need a CUDA build of torch"):
+        tiny.import_anew().answer()
+
+
+def test_the_job_limit_bounds_the_compilers(tiny, tmp_path, monkeypatch, write_script):
+    busy = tmp_path / "busy"
+    exclusive = f'mkdir "{busy}" || exit 1\nc++ "$@"; status=$?\nrmdir "{busy}"; exit $status'
+    monkeypatch.setenv("CXX", str(write_script(tmp_path / "bin/g++", exclusive)))
+    monkeypatch.setenv("NORMKERN_JOBS", "1")
+    assert tiny.import_anew().answer() == 42

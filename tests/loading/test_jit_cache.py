@@ -1,0 +1,162 @@
+"""The cache: when it is stale, who may build, and where it lives."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from normkern._jit import BuildError
+from normkern._jit.cache import cache_folder
+
+# Forking spares each of the eight processes an import of torch.
+EIGHT_PROCESSES = """
+import multiprocessing
+import normkern
+
+def check():
+    assert normkern.answer() == 42
+
+processes = [multiprocessing.get_context("fork").Process(target=check) for _ in range(8)]
+for process in processes:
+    process.start()
+for process in processes:
+    process.join()
+print([process.exitcode for process in processes])
+"""
+
+
+def python(tiny, code):
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(
+        command, env=tiny.environment(), capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_a_changed_header_with_its_old_timestamp_is_a_second_version(tiny):
+    first = tiny.import_anew()
+    header = tiny.root / "common/answer.h"
+    before = header.stat()
+    tiny.edit("common/answer.h", "= 2", "= 3")
+    os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
+    second = tiny.import_anew()
+    assert (first.answer(), second.answer(), first.answer()) == (42, 43, 42)
+
+
+def test_changed_python_is_a_second_version(tiny):
+    first = tiny.import_anew()
+    assert tiny.import_anew().ops is first.ops
+    tiny.edit("torch-ext/normkern/__init__.py", "def answer", "\ndef answer")
+    assert tiny.import_anew().ops is not first.ops
+
+
+def test_another_gpu_or_nvcc_rebuilds(tiny, nvcc, set_gpus, tmp_path, monkeypatch, write_script):
+    jit = tiny.import_anew()._jit
+
+    def library():
+        return jit.loader.ensure_library(jit.sources.own_sources())
+
+    for_h100 = library()
+    set_gpus(("NVIDIA A100", 8, 0))
+    for_a100 = library()
+    assert b"sm_80" in for_a100.read_bytes()
+    assert b"sm_80" not in for_h100.read_bytes()
+
+    other = f'[ "$1" = --version ] && echo V12.99.1 || exec "{nvcc}" "$@"'
+    other_nvcc = write_script(tmp_path / "cuda/bin/nvcc", other)
+    (tmp_path / "cuda/lib").symlink_to(nvcc.parent.parent / "lib")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    assert str(other_nvcc) in library().with_name("build.log").read_text()
+
+
+def test_a_truncated_library_is_rebuilt(tiny):
+    module = tiny.import_anew()
+    library = module._jit.loader.ensure_library(module._jit.sources.own_sources())
+    os.truncate(library, library.stat().st_size // 2)
+    assert module.answer() == 42
+
+
+def test_eight_processes_on_an_empty_cache_build_once(tiny):
+    result = python(tiny, EIGHT_PROCESSES)
+    assert result.stdout.strip() == str([0] * 8)
+    assert result.stderr.count("normkern: compiling") == 1
+    assert "waiting for another process" in result.stderr
+
+
+def test_eight_threads_on_an_empty_cache_build_once(tiny, capfd):
+    module = tiny.import_anew()
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda _: module.answer(), range(8))) == [42] * 8
+    assert capfd.readouterr().err.count("normkern: compiling") == 1
+
+
+def test_a_killed_build_leaves_no_lock_and_no_litter(tiny, cache, tmp_path, write_script):
+    # This compiler kills the builder and outlives it, as after the system ran out of memory.
+    killer = write_script(tmp_path / "bin/g++", 'kill -9 "$BUILDER"; sleep 900')
+    code = "import os, normkern; os.environ['BUILDER'] = str(os.getpid()); normkern.answer()"
+    env = {**tiny.environment(), "CXX": str(killer)}
+    builder = subprocess.Popen([sys.executable, "-c", code], env=env, start_new_session=True)
+    try:
+        assert builder.wait(timeout=600) == -signal.SIGKILL
+        assert list(cache.glob("*/scratch-*"))
+        assert python(tiny, "import normkern; print(normkern.answer())").stdout == "42\n"
+        assert not list(cache.glob("*/scratch-*"))
+    finally:
+        os.killpg(builder.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def unwritable(tmp_path):
+    """A folder that cannot be made. Permissions would not stop root."""
+    (tmp_path / "file").touch()
+    return tmp_path / "file/folder"
+
+
+@pytest.fixture
+def no_home(unwritable, tmp_path, monkeypatch):
+    """Leaves only the temporary folder to write to, and returns the cache's place in it."""
+    monkeypatch.setenv("HOME", str(unwritable))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.delenv("NORMKERN_CACHE", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"normkern-{os.getuid()}"
+
+
+def test_the_cache_variable_wins_over_the_usual_places(no_home, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / ".cache/normkern"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache_folder() == tmp_path / "xdg/normkern"
+    monkeypatch.setenv("NORMKERN_CACHE", str(tmp_path / "chosen"))
+    assert cache_folder() == tmp_path / "chosen"
+
+
+def test_an_unwritable_home_falls_back_to_a_private_folder(tiny, no_home):
+    assert no_home in tiny.import_anew().load_kernels().parents
+    assert no_home.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("fault", ["open to all", "a link", "another user's"])
+def test_a_fallback_that_is_not_private_is_refused(no_home, fault, tmp_path, monkeypatch):
+    if fault == "open to all":
+        no_home.mkdir()
+        no_home.chmod(0o777)
+    elif fault == "a link":
+        no_home.symlink_to(tempfile.mkdtemp(dir=tmp_path))
+    else:
+        stranger = os.getuid() + 1
+        monkeypatch.setattr(os, "getuid", lambda: stranger)
+    with pytest.raises(BuildError, match="Set NORMKERN_CACHE"):
+        cache_folder()
+
+
+def test_an_unwritable_chosen_cache_is_an_error(tiny, unwritable, monkeypatch):
+    monkeypatch.setenv("NORMKERN_CACHE", str(unwritable))
+    with pytest.raises(RuntimeError, match=f"{re.escape(str(unwritable))}.*NORMKERN_CACHE"):
+        tiny.import_anew().answer()

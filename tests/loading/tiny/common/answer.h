@@ -1,0 +1,5 @@
+#pragma once
+
+constexpr int kFromHeader = 2;
+
+int answer();

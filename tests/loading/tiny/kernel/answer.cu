@@ -1,0 +1,6 @@
+#include "common/answer.h"
+
+// Never launched, but it makes the library register device code as it loads.
+__global__ void store_answer(int* out) { *out = kFromHeader; }
+
+int answer() { return FROM_MANIFEST + kFromHeader; }
