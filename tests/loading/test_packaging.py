@@ -1,0 +1,128 @@
+"""The real package, loaded in a new process from the checkout, a wheel and a Hub variant."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from normkern._jit import load_kernels
+from normkern._jit.sources import own_sources, parse_manifest
+
+ROOT = Path(__file__).parents[2]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+RUN_RMSNORM = """
+import torch
+
+assert not torch.cuda.is_initialized()
+x = torch.randn(3, 256, device="{device}")
+weight = torch.randn(256, device="{device}")
+expected = torch.nn.functional.rms_norm(x, (256,), weight, 1e-6)
+torch.testing.assert_close(nk.rmsnorm(x, weight), expected)
+print(nk.__file__, nk._ops.add_op_namespace_prefix(""), sep="\\n")
+"""
+
+
+def python(*arguments, cwd, **env):
+    command = [sys.executable, *map(str, arguments)]
+    env = {**os.environ, **{name: str(value) for name, value in env.items()}}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def first_on_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def check_rmsnorm(load, device, package, cwd, **env):
+    """Runs RMSNorm from the `package` that `load` binds to `nk`, on the checkout's library."""
+    if device == "cuda":
+        load_kernels()
+    code = load + RUN_RMSNORM.format(device=device)
+    file, prefix = python("-c", code, cwd=cwd, CXX="no-such-compiler", **env).splitlines()[-2:]
+    assert Path(file).parent == package
+    assert prefix == f"{own_sources().namespace}::"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    pytest.importorskip("hatchling")
+    site = tmp_path_factory.mktemp("site")
+    offline = ("--no-index", "--no-deps", "--no-build-isolation")
+    python("-m", "pip", "install", *offline, "--target", site, ".", cwd=ROOT)
+    return site
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    pytest.importorskip("kernels")
+    folder = tmp_path_factory.mktemp("repository")
+    python(ROOT / "scripts/assemble_jit.py", "--out", folder / "build", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_pip_install(installed, device, tmp_path):
+    package, path = installed / "normkern", first_on_path(installed)
+    check_rmsnorm("import normkern as nk", device, package, tmp_path, PYTHONPATH=path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_get_kernel(repository, device, tmp_path):
+    load = """
+from kernels import get_kernel
+
+nk = get_kernel("org/normkern", version=1, trust_remote_code=True)
+"""
+    package = repository / "build" / ("torch-cuda" if torch.version.cuda else "torch-cpu")
+    local = {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
+    check_rmsnorm(load, device, package, tmp_path, **local)
+
+
+def test_get_kernel_for_the_cpu_beside_an_identical_copy(repository, tmp_path):
+    load = """
+import normkern
+from kernels import get_kernel
+
+nk = get_kernel("org/normkern", version=1, trust_remote_code=True, backend="cpu")
+"""
+    local = {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
+    package, path = repository / "build/torch-cpu", first_on_path(ROOT / "torch-ext")
+    check_rmsnorm(load, "cpu", package, tmp_path, PYTHONPATH=path, **local)
+
+
+def test_import_needs_only_torch_and_starts_nothing(tmp_path):
+    code = """
+import sys
+import torch
+
+before = set(sys.modules)
+started = []
+sys.addaudithook(lambda event, args: event == "subprocess.Popen" and started.append(args))
+import normkern
+
+added = {name.partition(".")[0] for name in set(sys.modules) - before}
+assert added - sys.stdlib_module_names - {"torch"} == {"normkern"}, added
+assert "torch._dynamo" not in sys.modules, "this takes seconds to import"
+assert not started, started
+assert not torch.cuda.is_initialized()
+"""
+    cache = tmp_path / "cache"
+    path = first_on_path(ROOT / "torch-ext")
+    python("-c", code, cwd=tmp_path, PYTHONPATH=path, NORMKERN_CACHE=cache)
+    assert not cache.exists()
+
+
+def test_build_toml_is_read_as_a_real_parser_reads_it():
+    text = (ROOT / "build.toml").read_text()
+    expected = pytest.importorskip("tomllib").loads(text)
+    tables = {f"kernel.{name}": table for name, table in expected["kernel"].items()}
+    parsed = parse_manifest(text)
+    assert {name for name in parsed if name.startswith("kernel.")} == set(tables)
+    for name, table in {**tables, "torch": expected["torch"]}.items():
+        for key in ("src", "include", "cuda-flags", "cxx-flags"):
+            assert parsed[name].get(key) == table.get(key)
