@@ -1,0 +1,153 @@
+"""What the benchmark needs to know about an op."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from benchmarks.accuracy import Accuracy, compare, sample_rows
+from benchmarks.inputs import Draw
+
+PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger")
+IMPLEMENTATIONS = ("normkern", "copy", "unfused", "eager", *PEERS)
+EPS = 1e-6
+
+Call = Callable[[], Any]
+Checker = Callable[[Any], Accuracy]
+
+_DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    """One op at one shape: a line of the table.
+
+    A subclass has a method for each library that has the op, named as in `IMPLEMENTATIONS`. It
+    takes the inputs, does whatever should not be timed, and returns the call to time.
+    """
+
+    name: ClassVar[str]
+    outputs: ClassVar[int] = 1
+    without_backward: ClassVar[tuple[str, ...]] = ("flashinfer",)
+
+    shape: tuple[int, ...]  # of the result
+    _: KW_ONLY
+    dtype: torch.dtype = torch.bfloat16
+    host_time: bool = False
+
+    @abstractmethod
+    def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
+        """Fresh random arguments."""
+
+    @property
+    @abstractmethod
+    def formula(self) -> Callable[..., Any]:
+        """The op as a model would write it. On fp64 inputs it is the reference."""
+
+    @property
+    @abstractmethod
+    def bytes_read(self) -> int:
+        """The size of the inputs."""
+
+    @property
+    def bytes_written(self) -> int:
+        return self.tensor_bytes
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    @property
+    def bytes_moved_backward(self) -> int:
+        """The inputs and the incoming gradient are read; each input's gradient is written."""
+        return 2 * self.bytes_read + self.bytes_written
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def label(self) -> str:
+        """The op, its shape and each option that is not at its default."""
+        words = [self.name, "x".join(map(str, self.shape))]
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if value == field.default:
+                continue
+            if isinstance(value, torch.dtype):
+                words.append(field.name.removesuffix("dtype") + _DTYPE_NAMES[value])
+            else:
+                words.append(field.name if value is True else str(value))
+        return " ".join(words)
+
+    def offers(self, implementation: str) -> bool:
+        if implementation == "copy":
+            return not self.host_time
+        return hasattr(self, implementation)
+
+    def bind(self, implementation: str, inputs: tuple[Tensor, ...]) -> Call:
+        call: Call = getattr(self, implementation)(*inputs)
+        return call
+
+    def eager(self, *inputs: Tensor) -> Call:
+        return partial(self.formula, *inputs)
+
+    def compile(self, *inputs: Tensor) -> Call:
+        return partial(_compiled(self), *inputs)
+
+    def checker(self, inputs: tuple[Tensor, ...]) -> Checker:
+        """Works out the right answer now, because the call may overwrite its inputs."""
+        expected = as_tuple(self.formula(*self.sample(inputs)))
+
+        def check(result: Any) -> Accuracy:
+            # Some peers return their row statistics too, and some want their rows flattened.
+            results = [tensor.view(self.shape) for tensor in as_tuple(result)[: self.outputs]]
+            return compare([sample_rows(tensor, self.shape) for tensor in results], expected)
+
+        return check
+
+    def sample(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The rows that are checked, in fp64."""
+        return tuple(sample_rows(tensor, self.shape).double() for tensor in tensors)
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A model's `.float()`, except that the fp64 reference stays in fp64."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+@cache
+def _compiled(case: Case) -> Callable[..., Any]:
+    # Imported late: they take seconds, which a run without this peer should not pay.
+    from torch._dynamo import config as dynamo_config
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
+
+    # One formula is compiled for many shapes.
+    dynamo_config.recompile_limit = dynamo_config.accumulated_recompile_limit = 4096
+    # The same backward is run many times, so it must not overwrite what the forward saved.
+    autograd_config.donated_buffer = False
+    # The workers already fill the cores, and a pool of compilers would disturb the host timings.
+    inductor_config.compile_threads = 1
+    return torch.compile(case.formula, fullgraph=True, dynamic=False)

@@ -1,0 +1,33 @@
+"""Describes the machine and the software that a run measures."""
+
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import normkern as nk
+
+PACKAGES = ("normkern", "triton", "flashinfer-python", "quack-kernels", "liger-kernel")
+
+
+def describe(device: str) -> dict[str, Any]:
+    versions = {"torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "gpu": torch.cuda.get_device_name(device),
+        "date": datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
+        "versions": versions,
+    }
+
+
+def free_memory(device: str) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def build_normkern(device: str) -> None:
+    """The first call may compile the library, which takes longer than a job is allowed."""
+    nk.rmsnorm(torch.ones(1, 64, device=device))
