@@ -1,0 +1,127 @@
+"""Every cell of the benchmark, shrunk to run on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import measure
+from benchmarks.case import as_tuple
+from benchmarks.formats import Packed
+from benchmarks.inputs import Draw
+from benchmarks.ops import backward
+from benchmarks.ops.add_rmsnorm import AddRMSNorm
+from benchmarks.ops.backward import Backward
+from benchmarks.ops.layernorm import LayerNorm
+from benchmarks.ops.quantize import Quantize, RMSNormQuant
+from benchmarks.ops.rmsnorm import RMSNorm
+from benchmarks.suites import FORMATS, SUITES
+from benchmarks.timing import plan_rotation
+
+CASES = [case for cases in SUITES.values() for case in cases]
+
+
+def shrunk(case):
+    if isinstance(case, Backward):
+        return Backward.of(shrunk(case.forward))
+    leading = (3, 4) if len(case.shape) == 3 else (5,)
+    return replace(case, shape=(*leading, 256 + case.width % 2), host_time=False)
+
+
+SMALL_CASES = list(dict.fromkeys(map(shrunk, CASES)))
+each_case = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.label)
+
+
+def run(case, implementation="eager"):
+    inputs = case.inputs(Draw("cpu"))
+    checker = case.checker(inputs)
+    return checker, case.bind(implementation, inputs)()
+
+
+def test_no_two_cells_share_a_name():
+    assert len({case.label for case in CASES}) == len(CASES)
+
+
+@each_case
+def test_right_results_pass(case):
+    for implementation in filter(case.offers, ("normkern", "unfused", "eager", "pytorch")):
+        accuracy = measure.check(measure.Job("", case, implementation), "cpu").accuracy
+        assert accuracy.ok, (implementation, accuracy.error)
+
+
+@each_case
+def test_byte_count_is_each_input_and_output_once(case):
+    inputs = case.inputs(Draw("cpu"))
+    result = case.bind("normkern", inputs)()
+    if isinstance(case, Quantize):
+        inputs = inputs[1:]
+        result = (result.data, result.block_scale, None if case.format.static else result.scale)
+    tensors = [tensor for tensor in (*inputs, *as_tuple(result)) if tensor is not None]
+    expected = sum(tensor.nbytes for tensor in tensors)
+    if isinstance(case, Backward) and isinstance(case.forward, AddRMSNorm):
+        expected -= 2 * case.tensor_bytes  # Only the sum is saved, and its terms share a gradient.
+    if isinstance(case, Quantize) and case.format.swizzled:
+        expected -= (128 - case.rows) * case.width // case.format.block  # padding
+    assert case.bytes_moved == expected
+
+
+@pytest.mark.parametrize("fault", ["scaled", "one element", "nan", "last row"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_wrong_result_is_not_ok(fault, dtype):
+    checker, result = run(RMSNorm((2, 150, 1024), dtype=dtype))
+    assert checker(result).ok
+    if fault == "scaled":
+        result *= 1.01
+    elif fault == "one element":
+        result[0, 0, 7] += 0.1
+    elif fault == "nan":
+        result[0, 0, 7] = torch.nan
+    else:
+        result[-1, -1] = result[-1, -2]
+    assert not checker(result).ok
+
+
+def test_a_wrong_second_output_is_not_ok():
+    checker, (normed, summed) = run(AddRMSNorm((4, 256)))
+    assert not checker((normed, summed * 1.02)).ok
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_wrong_quantised_bytes_are_not_ok(format):
+    checker, result = run(RMSNormQuant((130, 256), format=format))
+    assert checker(result).ok
+    codes = result.data.view(torch.uint8)
+    for wrong in (codes & 0xFE, torch.cat([codes[:-1], codes[:1]])):
+        assert not checker(Packed(wrong.view(result.data.dtype), *result[1:])).ok
+
+
+@pytest.mark.parametrize("wrong", range(3))
+def test_each_gradient_is_checked_over_all_rows(monkeypatch, wrong):
+    monkeypatch.setattr(backward, "REFERENCE_CHUNK_ELEMENTS", 128 * 64)
+    checker, gradients = run(Backward.of(LayerNorm((300, 64))))
+    assert checker(gradients).ok
+    gradients[wrong].mul_(1.02)
+    assert not checker(gradients).ok
+
+
+def test_views_are_as_awkward_as_their_names_say():
+    misaligned, _ = RMSNorm((4, 128), layout="misaligned").inputs(Draw("cpu"))
+    queries, _ = RMSNorm((4, 32, 128), layout="qkv").inputs(Draw("cpu"))
+    assert misaligned.data_ptr() % 16 == 2
+    assert queries.stride() == (48 * 128, 128, 1)
+
+
+@pytest.mark.parametrize("bytes_moved", [2**20, 2**25, 2**29, 2**34])
+def test_buffers_rotate_through_several_times_the_cache(bytes_moved):
+    l2_bytes = 50 * 2**20
+    sets, rounds = plan_rotation(bytes_moved, l2_bytes)
+    assert sets * bytes_moved >= 4 * l2_bytes
+    assert 1 <= sets * rounds <= 256
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("case", [RMSNorm((4096, 4096)), Backward.of(RMSNorm((4096, 4096)))])
+def test_a_graph_replay_gives_the_right_result(case):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert measure.check(measure.Job("", case, "normkern"), "cuda").accuracy.ok

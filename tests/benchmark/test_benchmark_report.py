@@ -1,0 +1,100 @@
+"""From results on disk to the table and the verdicts."""
+
+import pytest
+
+from benchmarks import results, targets
+from benchmarks.__main__ import main, parse, select
+from benchmarks.results import Result, Writer
+from benchmarks.suites import SUITES
+
+MACHINE = {"gpu": "Test GPU", "date": "2026-01-01", "versions": {"torch": "2.11.0"}}
+
+
+def write(folder, suite, rows):
+    """Stores `rows[i]`, each implementation's time or (status, time), for the suite's cell i."""
+    writer = Writer(folder, MACHINE)
+    for case, row in zip(SUITES[suite], rows):
+        for name, entry in row.items():
+            status, time = entry if isinstance(entry, tuple) else ("ok", entry)
+            detail = None if time else "the reason"
+            writer.write(Result(suite, case.label, name, 2_000_000, status, time, detail=detail))
+
+
+@pytest.fixture
+def line(tmp_path, capsys):
+    """The report's line that starts with some text, with single spaces."""
+
+    def find(start):
+        main(["--report", str(tmp_path)])
+        (found,) = [each for each in capsys.readouterr().out.splitlines() if each.startswith(start)]
+        return " ".join(found.split())
+
+    return find
+
+
+def test_the_best_peer_is_the_fastest_one_that_is_right(tmp_path, line):
+    row = {"normkern": 2.0, "copy": 1.5, "eager": 0.5, "pytorch": 3.0, "flashinfer": 2.5}
+    write(tmp_path, "gb10", [{**row, "quack": ("wrong", 1.0), "liger": ("missing", None)}])
+    assert line("rmsnorm 1x1024x2048").endswith(
+        "2.00 1000 75.0% 1.25 yes 1.50 0.50 3.00 2.50 1.00! missing"
+    )
+    assert line("liger missing").endswith("the reason")
+
+
+@pytest.mark.parametrize(("slowest", "verdict"), [(10.2, "0.980 met 8/8"), (10.4, "0.962 MISSED")])
+def test_the_worst_cell_decides_a_target(tmp_path, line, slowest, verdict):
+    times = [9.0] * 7 + [slowest]
+    write(tmp_path, "layernorm", [{"normkern": time, "liger": 10.0} for time in times])
+    assert verdict in line("LayerNorm grid")
+    assert line("LayerNorm grid").endswith("worst layernorm 4096x8192")
+    assert line("Large backward").endswith("not run")
+
+
+def test_a_fast_wrong_result_misses_its_target(tmp_path, line):
+    write(tmp_path, "layernorm", [{"normkern": ("wrong", 1.0), "liger": 10.0}])
+    assert " NO " in line("layernorm 512x4096")
+    assert "MISSED" in line("LayerNorm grid")
+
+
+def test_decode_is_judged_by_its_geometric_mean_and_says_when_partial(tmp_path, line):
+    write(tmp_path, "decode", [{"normkern": 1.0, "quack": time} for time in (0.95, 1.52)])
+    assert "1.202 met (2 of 11 run)" in line("RMSNorm of 1 to 32 rows")
+    assert "1.000 met" in line("Every GPU cell")
+
+
+@pytest.mark.parametrize(("allocated", "verdict"), [(0, "100.0% met"), (512, "MISSED")])
+def test_the_million_rows_may_not_allocate(tmp_path, line, allocated, verdict):
+    writer = Writer(tmp_path, MACHINE)
+    for name in ("normkern", "copy"):
+        writer.write(Result("million", SUITES["million"][0].label, name, 1, "ok", 9, 0, allocated))
+    assert verdict in line("A million rows")
+
+
+def test_every_target_has_cells():
+    assert all(target.cases for target in targets.TARGETS)
+
+
+def test_a_run_replaces_its_own_suites_only(tmp_path):
+    write(tmp_path, "gb10", [{"normkern": 1.0}] * 2)
+    write(tmp_path, "qkv", [{"normkern": 2.0}])
+    write(tmp_path, "gb10", [{"normkern": 3.0}])
+    times = {
+        name: [cell.time("normkern") for cell in suite.cells.values()]
+        for name, suite in results.read(tmp_path, SUITES).items()
+    }
+    assert times == {"gb10": [3.0], "qkv": [2.0]}
+
+
+def test_flags_choose_the_jobs():
+    jobs = select(parse(["decode", "--only", "copy,normkern", "--match", "128x"]))
+    assert [(job.case.label, job.implementation) for job in jobs] == [
+        ("rmsnorm 128x7168", "normkern"),
+        ("rmsnorm 128x7168", "copy"),
+    ]
+
+
+@pytest.mark.parametrize("argv", [["decoding"], ["--only", "normkern,torch"]])
+def test_an_unknown_name_is_an_error(argv, capsys):
+    with pytest.raises(SystemExit):
+        parse(argv)
+    assert "is not one of" in capsys.readouterr().err
