@@ -1,4 +1,4 @@
-"""Compiles every kernel for Turing, Hopper and GB10, which takes nvcc but no GPU.
+"""Compiles every kernel for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
 It fails if an architecture exceeds its budget of CPU time, if the library does not link, or if the
 hardware FP4 conversion is not in exactly the Blackwell builds.

@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Installs this checkout into .venv, with the extras given: scripts/setup.sh test lint
+# Installs this checkout into .venv, with the extras given: scripts/setup.sh test,lint
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-extras=("$@")
-if [[ -z ${CUDA_HOME:-} && ! -x /usr/local/cuda/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
-  extras+=(jit)
-fi
-requirement=.$(IFS=,; echo "${extras[*]:+[${extras[*]}]}")
+install() { .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"; }
 
-echo "Installing $requirement into .venv; the first time, torch is a download of several GB." >&2
-[[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
-.venv/bin/python -m pip install --quiet --editable "$requirement"
+if [[ ! -x .venv/bin/pip ]]; then
+  echo "Setting up .venv. torch is a download of several GB." >&2
+  "${PYTHON:-python3}" -m venv .venv
+fi
+install "${1:-}"
+
+# A second step, or pip may pick the newest nvcc and then search for a torch that allows it.
+if [[ -z ${CUDA_HOME:-} && ! -x /usr/local/cuda/bin/nvcc ]] && ! command -v nvcc >/dev/null; then
+  install jit
+fi

@@ -61,7 +61,7 @@ class Build:
         objects = [f"{unit.path}.o" for unit in (*self._sources.kernels, *self._sources.binding)]
         # NVIDIA's pip packages keep the runtime in lib, but their nvcc looks only in lib64.
         folders = [f"-L{_TORCH / 'lib'}", f"-L{self._nvcc.path.parent.parent / 'lib'}"]
-        torch_libraries = ["-ltorch_cpu", *(["-ltorch_cuda"] if torch.version.cuda else [])]
+        torch_libraries = ["-ltorch_cpu", "-ltorch_cuda"]
         # A private, static CUDA runtime: torch's may be older than this nvcc's output needs.
         flags = ["-shared", "--cudart=static", "--no-device-link", "-Xlinker=--no-undefined"]
         self._run([*self._nvcc_call(), *flags, *objects, *folders, *torch_libraries, "-o", library])
