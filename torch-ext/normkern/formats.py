@@ -93,7 +93,7 @@ class FP8(Format):
 
 @dataclass(frozen=True, eq=False)
 class NVFP4(Format):
-    """E2M1 with an e4m3fn scale per 16 columns, under the given `scale` or a row's `amax / divisor`.
+    """E2M1 with an e4m3fn scale per 16 columns, under `scale` or each row's `amax / divisor`.
 
     `scale` is the reciprocal of what vLLM and FlashInfer call the global scale. `swizzled` lays
     the block scales out in the 128 x 4 tiles that Blackwell's GEMMs read.
