@@ -14,6 +14,11 @@ from normkern._jit.sources import own_sources, parse_manifest
 ROOT = Path(__file__).parents[2]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
+GET_KERNEL = """
+from kernels import get_kernel
+
+nk = get_kernel("org/normkern", version=1, trust_remote_code=True)
+"""
 RUN_RMSNORM = """
 import torch
 
@@ -36,6 +41,10 @@ def python(*arguments, cwd, **env):
 
 def first_on_path(folder):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def hub_variables(repository):
+    return {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
 
 
 def check_rmsnorm(load, device, package, cwd, **env):
@@ -73,26 +82,26 @@ def test_pip_install(installed, device, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_get_kernel(repository, device, tmp_path):
-    load = """
-from kernels import get_kernel
-
-nk = get_kernel("org/normkern", version=1, trust_remote_code=True)
-"""
     package = repository / "build" / ("torch-cuda" if torch.version.cuda else "torch-cpu")
-    local = {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
-    check_rmsnorm(load, device, package, tmp_path, **local)
+    check_rmsnorm(GET_KERNEL, device, package, tmp_path, **hub_variables(repository))
 
 
-def test_get_kernel_for_the_cpu_beside_an_identical_copy(repository, tmp_path):
-    load = """
-import normkern
-from kernels import get_kernel
-
-nk = get_kernel("org/normkern", version=1, trust_remote_code=True, backend="cpu")
-"""
-    local = {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
+def test_get_kernel_on_a_cpu_only_torch_beside_an_identical_copy(repository, tmp_path):
+    load = "import torch; torch.version.cuda = None; import normkern" + GET_KERNEL
     package, path = repository / "build/torch-cpu", first_on_path(ROOT / "torch-ext")
-    check_rmsnorm(load, "cpu", package, tmp_path, PYTHONPATH=path, **local)
+    check_rmsnorm(load, "cpu", package, tmp_path, PYTHONPATH=path, **hub_variables(repository))
+
+
+@pytest.mark.gpu
+def test_the_first_call_of_a_process_may_be_under_torch_compile(tmp_path):
+    load = """
+import torch
+import normkern as nk
+
+nk.rmsnorm = torch.compile(nk.rmsnorm, fullgraph=True, backend="aot_eager")
+"""
+    package, path = ROOT / "torch-ext/normkern", first_on_path(ROOT / "torch-ext")
+    check_rmsnorm(load, "cuda", package, tmp_path, PYTHONPATH=path)
 
 
 def test_import_needs_only_torch_and_starts_nothing(tmp_path):
