@@ -24,7 +24,8 @@ def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Fun
 
         def without_kernel(*args: Any) -> Any:
             if not any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args):
-                return portable(*args)
+                with torch.no_grad():  # As a kernel leaves no trace in autograd.
+                    return portable(*args)
             _load_kernel(name)
             return getattr(ops, name).default(*args)
 

@@ -1,4 +1,8 @@
-"""The gated activations and their gradients."""
+"""The gated activations and their gradients.
+
+PyTorch's fp32 activations on the CPU differ in the last bit between their vector and scalar loops,
+and so with an element's position. In fp64 that does not reach the result.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +16,35 @@ _APPROXIMATE = {GELU: "none", GELU_TANH: "tanh"}
 
 
 def act_and_mul(gate: Tensor, up: Tensor, activation: int) -> Tensor:
-    return _activate(gate.float(), activation).to(gate.dtype) * up
+    return activate(gate, activation).to(gate.dtype) * up
 
 
 def act_and_mul_gradients(
     grad: Tensor, gate: Tensor, up: Tensor, activation: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of gate and up, in fp32."""
-    grad, gate = grad.float(), gate.float()
+    grad = grad.float()
     if activation == SILU:
         of_gate = grad * up * silu_slope(gate)
     else:
         approximate = _APPROXIMATE[activation]
-        of_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate)
-    return of_gate, grad * _activate(gate, activation)
+        of_activation = (grad * up).double()
+        of_gate = torch.ops.aten.gelu_backward(
+            of_activation, gate.double(), approximate=approximate
+        )
+    return of_gate.float(), grad * activate(gate, activation)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return x.double().sigmoid().float()
 
 
 def silu_slope(x: Tensor) -> Tensor:
-    sigmoid = x.sigmoid()
-    return sigmoid * (1 + x * (1 - sigmoid))
+    s = sigmoid(x)
+    return s * (1 + x.float() * (1 - s))
 
 
-def _activate(x: Tensor, activation: int) -> Tensor:
-    return F.silu(x) if activation == SILU else F.gelu(x, approximate=_APPROXIMATE[activation])
+def activate(x: Tensor, activation: int) -> Tensor:
+    x = x.double()
+    y = F.silu(x) if activation == SILU else F.gelu(x, approximate=_APPROXIMATE[activation])
+    return y.float()

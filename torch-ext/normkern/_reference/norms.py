@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._options import CENTERED, GATE_FIRST, SIGMOID_GATE, STEPWISE
-from .activations import silu_slope
+from .._options import CENTERED, GATE_FIRST, SIGMOID_GATE, SILU, STEPWISE
+from .activations import activate, sigmoid, silu_slope
 
 
 def add_residual(
@@ -25,8 +25,7 @@ def add_residual(
 
 
 def gate_factor(gate: Tensor, flags: int) -> Tensor:
-    gate = gate.float()
-    return gate.sigmoid() if flags & SIGMOID_GATE else torch.nn.functional.silu(gate)
+    return sigmoid(gate) if flags & SIGMOID_GATE else activate(gate, SILU)
 
 
 def norm(
@@ -102,7 +101,7 @@ def norm_gradients(
 
 
 def _gate_slope(gate: Tensor, flags: int) -> Tensor:
-    return gate.sigmoid() * (-gate).sigmoid() if flags & SIGMOID_GATE else silu_slope(gate)
+    return sigmoid(gate) * sigmoid(-gate) if flags & SIGMOID_GATE else silu_slope(gate)
 
 
 def _offset(weight: Tensor, weight_offset: float) -> Tensor:
