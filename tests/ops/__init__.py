@@ -1,0 +1,1 @@
+"""Tests of the public ops, on the CPU and on a GPU."""

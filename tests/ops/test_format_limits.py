@@ -1,0 +1,150 @@
+"""Quantising zeros, tiny and huge values, infinities and NaNs."""
+
+import pytest
+import torch
+
+import normkern as nk
+
+from . import codes
+from .cases import (
+    ALL_FORMATS,
+    BF16,
+    DTYPES,
+    FORMATS,
+    FP32,
+    KINDS_OF_WIDTH,
+    PRODUCERS,
+    each,
+    format_on,
+    map_tensors,
+    width_step,
+    widths_for,
+)
+from .compare import assert_identical, bits
+
+pytestmark = pytest.mark.kernels_ci
+
+DYNAMIC = {name: format for name, format in FORMATS.items() if "static" not in name}
+
+
+def quantize_on(device, x, format):
+    return nk.quantize(x.to(device), format_on(device, format))
+
+
+@each("format", FORMATS)
+def test_zeros_decode_to_zeros_under_finite_scales(format, device):
+    x = torch.randn(3, 512)
+    x[0], x[1, 128:256] = 0, 0
+    result = quantize_on(device, x.to(BF16), format)
+    assert codes.element_scales(result).isfinite().all()
+    assert not codes.element_codes(result)[x == 0].any()
+    assert not result.dequantize().cpu()[x == 0].any()
+
+
+@each("case", PRODUCERS)
+def test_every_producer_turns_zero_rows_into_zeros(case, device):
+    for name, format in ALL_FORMATS.items():
+        arguments = map_tensors(
+            torch.zeros_like, case.but(format=format).arguments((2, 128), device)
+        )
+        assert not case.op(**arguments).dequantize().any(), name
+
+
+@each("format", FORMATS)
+@pytest.mark.parametrize("largest", [6e-38, 1e-42, 1e-33])
+def test_tiny_rows_have_finite_scales_and_no_nan(format, largest, device):
+    x = torch.linspace(-1, 1, 256).double().mul(largest).float()[None]
+    result = quantize_on(device, x, format)
+    assert result.scale is None or result.scale.reciprocal().isfinite().all()
+    assert ((result.dequantize().cpu() - x).abs() <= x.abs()).all()
+
+
+@each("format", DYNAMIC)
+def test_huge_rows_keep_their_precision(format, device):
+    x = torch.randn(2, 256)
+    expected = quantize_on(device, x, format).dequantize() * 2.0**124
+    assert_identical(quantize_on(device, x * 2.0**124, format).dequantize(), expected)
+
+
+@pytest.mark.parametrize("excess", [1.04, 10.0, 1e30, torch.inf])
+def test_values_beyond_a_given_scale_saturate(excess, device):
+    signs = torch.tensor([1.0, -1.0]).repeat(2, 16)
+    scale = torch.tensor([0.5])
+    for format, top in [(nk.FP8(scale=scale), 448 * 0.5), (nk.NVFP4(scale=scale), 6 * 448 * 0.5)]:
+        result = quantize_on(device, signs * top * excess, format)
+        assert_identical(result.dequantize(), signs * top, type(format).__name__)
+
+
+def test_a_block_scale_of_ten_thousand_saturates(device):
+    result = quantize_on(device, torch.full((1, 16), 6e4), nk.NVFP4(scale=torch.ones(1)))
+    assert codes.block_scales(result).item() == 448
+    assert (codes.elements(result) == 6).all()
+
+
+@each("format", DYNAMIC)
+def test_an_infinity_is_scaled_as_the_largest_fp32_and_saturates(format, device):
+    x = torch.randn(2, 256)
+    x[0, 3], x[1, 200] = torch.inf, -torch.inf
+    result, finite = (quantize_on(device, rows, format) for rows in (x, x.nan_to_num()))
+    assert torch.equal(codes.element_scales(result), codes.element_scales(finite))
+    top = x.sign() * codes.grid_of(format)[-1]
+    assert torch.equal(codes.elements(result), codes.elements(finite).where(x.isfinite(), top))
+
+
+@each("format", FORMATS)
+@each("dtype", DTYPES)
+def test_a_nan_survives_and_spoils_only_what_shares_its_scale(format, dtype, device):
+    per_row = format in (nk.FP8(), nk.NVFP4())
+    for width in KINDS_OF_WIDTH[:3]:
+        x = torch.randn(4, width).to(dtype)
+        x[0, 0], x[1, width // 2 + 5], x[2, -1] = torch.nan, -torch.nan, torch.nan
+        reach = width if per_row else width_step(format)
+        expected = x.isnan().view(4, -1, reach).any(-1).repeat_interleave(reach, -1)
+        found = quantize_on(device, x, format).dequantize().isnan()
+        assert_identical(found, expected, f"width {width}")
+
+
+@each("case", PRODUCERS)
+def test_a_nan_passes_through_every_producer(case, device):
+    for name, format in ALL_FORMATS.items():
+        arguments = case.but(format=format).arguments((2, 256), device)
+        arguments["input"][0, 77].fill_(torch.nan)
+        found = case.op(**arguments).dequantize().isnan().cpu()
+        assert found[0, 77] and not found[1:].any(), name
+
+
+@pytest.mark.parametrize(("value", "scale_byte"), [(0.0, 0), (1e-6, 0), (torch.nan, 0x7F)])
+def test_an_nvfp4_block_without_a_usable_scale_has_zero_codes(value, scale_byte, device):
+    result = quantize_on(device, torch.full((1, 16), -value), nk.NVFP4(scale=torch.ones(1)))
+    assert bits(result.block_scale).item() == scale_byte
+    assert not result.data.any()
+
+
+def hard_rows(width, dtype):
+    """Every exponent, exact ties, their neighbours, and sprinklings of the special values."""
+    kind = torch.finfo(dtype)
+    gaussian = torch.randn(12, width)
+    exponents = torch.linspace(-1.2, 1, 12)[:, None] * torch.tensor(kind.max).log2()
+    by_row = gaussian * torch.exp2(exponents - 3)
+    by_element = gaussian[:2] * torch.exp2(torch.randint(-24, 8, (2, width)))
+    # Few mantissa bits under a maximum of 448 or 6 make scales powers of two, and many ties.
+    ties = torch.randint(-24, 25, (4, width)) / 4
+    ties[:2] *= 32
+    ties[:2].clamp_(-448, 448)
+    nudged = torch.nextafter(ties.to(dtype), torch.randn(4, width).to(dtype) * 1000)
+    any_bits = torch.randint(256, (2, width * kind.bits // 8), dtype=torch.uint8).view(dtype)
+    specials = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, kind.max, kind.tiny / 4]
+    sprinkled = gaussian[: len(specials)].clone()
+    sprinkled[:, ::97] = torch.tensor(specials)[:, None]
+    constant = torch.tensor(specials)[:, None].expand(-1, width)
+    parts = (by_row, by_element, ties, nudged, any_bits, any_bits.nan_to_num(), sprinkled, constant)
+    return torch.cat([part.to(dtype) for part in parts])
+
+
+@each("format", ALL_FORMATS)
+def test_the_gpu_writes_the_cpus_bytes(format, cuda):
+    for dtype in DTYPES.values():
+        for width in widths_for(format, (72, 769, 7168, *([41_000] if dtype == FP32 else []))):
+            x = hard_rows(width, dtype)
+            expected = nk.quantize(x, format)
+            assert_identical(quantize_on(cuda, x, format), expected, f"{dtype}, width {width}")
