@@ -51,8 +51,6 @@ def own_sources() -> Sources:
 
 def read_sources(root: Path) -> Sources:
     """Reads the build.toml in `root` and every file that it lists."""
-    if not (root / "build.toml").exists():  # TEMPORARY
-        return Sources({}, (), (), "_normkern_jit_0000000000")  # TEMPORARY
     files = {"build.toml": (root / "build.toml").read_bytes()}
     tables = parse_manifest(files["build.toml"].decode())
     kernel_tables = [table for name, table in tables.items() if name.startswith("kernel.")]
