@@ -19,6 +19,8 @@ from .quantized import Quantized
 
 Tensors = dict[str, Tensor]
 
+_E8M0 = torch.float8_e8m0fnu
+
 
 def quantize(input: Tensor, format: Format, *, out: Quantized | None = None) -> Quantized:
     """Quantises the rows of `input`."""
@@ -115,7 +117,7 @@ def _norm_quant(
         raise ValueError("residual requires a gradient, so a producer cannot write it in place")
 
     buffers = _buffers(format, input.shape)
-    if not options[2] & CENTERED and (out is None or out.rms is not None):
+    if not options[2] & CENTERED and (out is None or getattr(out, "rms", None) is not None):
         buffers["rms"] = Buffer((*input.shape[:-1], 1), torch.float32)
     if keep_normed:
         buffers["normed"] = Buffer(input.shape, input.dtype)
@@ -143,10 +145,23 @@ def _buffers(format: Format, shape: tuple[int, ...]) -> dict[str, Buffer]:
 def _provide(buffers: dict[str, Buffer], input: Tensor, out: Quantized | None) -> Tensors:
     """The tensors to write: those of `out`, or new ones."""
     if out is None:
-        return {name: _allocate(buffer, input) for name, buffer in buffers.items()}
-    if not isinstance(out, Quantized):
+        tensors = {name: _allocate(buffer, input) for name, buffer in buffers.items()}
+    elif isinstance(out, Quantized):
+        tensors = {name: _fit(f"out.{name}", getattr(out, name), buffers[name]) for name in buffers}
+    else:
         raise ValueError(f"out must be a Quantized, not {type(out).__name__}")
-    return {name: _fit(f"out.{name}", getattr(out, name), buffers[name]) for name in buffers}
+    blocks = buffers.get("block_scale")
+    if blocks is not None and blocks.dtype == _E8M0 and torch.compiler.is_compiling():
+        # Inductor cannot lower an operator that writes e8m0, so it writes bytes for `_as_e8m0`.
+        tensors["block_scale"] = input.new_empty(blocks.shape, dtype=torch.uint8)
+    return tensors
+
+
+def _as_e8m0(codes: Tensor, out: Quantized | None) -> Tensor:
+    if out is None or out.block_scale is None:
+        return codes.view(_E8M0)
+    out.block_scale.view(torch.uint8).copy_(codes)
+    return out.block_scale
 
 
 def _column_major_strides(shape: tuple[int, ...]) -> list[int]:
@@ -178,6 +193,8 @@ def _destination(tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None
 
 
 def _result(format: Format, tensors: Tensors, out: Quantized | None) -> Quantized:
+    if "block_scale" in tensors and tensors["block_scale"].dtype == torch.uint8:
+        tensors["block_scale"] = _as_e8m0(tensors["block_scale"], out)
     given_scale = format._encoding().given_scale
     fields = {"scale": given_scale, **tensors}
     if out is not None:
