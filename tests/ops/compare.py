@@ -11,7 +11,7 @@ import normkern as nk
 from .cases import FP32, tensors_of
 from .formulas import in_fp64
 
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PROMISED_SHARE = 0.998
 
 

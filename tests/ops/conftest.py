@@ -14,6 +14,15 @@ PLANS = {
 }
 
 
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    """On tensors this small, threads spend longer waiting for each other than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
