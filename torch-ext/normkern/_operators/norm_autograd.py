@@ -55,7 +55,7 @@ def _gradients(
     rows, weight, bias, gate = saved
     if torch.is_grad_enabled():
         # A second derivative is coming, and only PyTorch's own ops can record for it.
-        formulas = reference.norm_gradients(grad, grad_summed, *saved, *options)
+        formulas = reference.norm_gradients(grad, grad_summed, rows, weight, bias, gate, *options)
         return [*(g if needed else None for g, needed in zip(formulas, needs)), formulas[0]]
 
     shared = [p is not None and all(size == 1 for size in p.shape[:-1]) for p in (weight, bias)]
