@@ -1,0 +1,17 @@
+#include "activation/forward.cuh"
+#include "common/stores.cuh"
+
+namespace normkern {
+
+void act_and_mul(const ActivationArgs& args, const Destination& to, const Shape& shape,
+                 Stream stream) {
+  const Launcher launch =
+      launcher_for(to, shape, /*op_reduces=*/false, all_aligned(args.gate, args.up), stream);
+  with_type(args.gate.dtype, [&](auto type) {
+    using T = decltype(type);
+    const Pipeline pipeline(ActAndMul<T>{args}, PlainStore<T>(to, args.gate.dtype));
+    launch.aligned_rows<Flexible<1>, Warps<2>>(pipeline) || launch.ragged_rows<Flexible<2>>(pipeline);
+  });
+}
+
+}  // namespace normkern

@@ -1,0 +1,74 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "common/engine/device.h"
+
+namespace normkern {
+namespace {
+
+constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte.
+
+std::atomic<int> imposed_multiprocessors{0};
+std::atomic<int> imposed_cluster_blocks{0};
+
+__global__ void probe() {}
+
+std::string missing_code_message(const cudaDeviceProp& gpu) {
+  std::string message = std::string("normkern has no code for ") + gpu.name + " (sm_" +
+                        std::to_string(10 * gpu.major + gpu.minor) + "); it was built for";
+  for (int target : {__CUDA_ARCH_LIST__}) message += " sm_" + std::to_string(target / 10);
+  return message;
+}
+
+DeviceLimits query(int device) {
+  cudaDeviceProp gpu;
+  check_cuda(cudaGetDeviceProperties(&gpu, device));
+  cudaFuncAttributes code;
+  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    throw std::runtime_error(missing_code_message(gpu));
+  }
+  check_cuda(status);
+
+  // The code counts, not the GPU: older PTX runs on new GPUs but lacks their instructions.
+  const bool hopper_code = code.ptxVersion >= 90;
+  // Clusters are unconfirmed on the GB10, so they are kept to the data-centre GPUs.
+  const bool clusters = hopper_code && gpu.major <= 10;
+  return {gpu.multiProcessorCount, clusters ? kMaxClusterBlocks : 1, hopper_code};
+}
+
+}  // namespace
+
+DeviceLimits device_limits(int device) {
+  static std::mutex mutex;
+  static std::optional<DeviceLimits> known[kMaxDevices];
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (!known[device]) known[device] = query(device);
+
+  DeviceLimits limits = *known[device];
+  if (const int count = imposed_multiprocessors) limits.multiprocessors = count;
+  if (const int count = imposed_cluster_blocks) {
+    limits.cluster_blocks = std::min(limits.cluster_blocks, count);
+  }
+  return limits;
+}
+
+void impose_limits(int multiprocessors, int cluster_blocks) {
+  imposed_multiprocessors = multiprocessors;
+  imposed_cluster_blocks = cluster_blocks;
+}
+
+void check_cuda(int status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or PyTorch would report it again, against its next launch.
+  throw std::runtime_error(std::string("normkern: CUDA error: ") +
+                           cudaGetErrorString(static_cast<cudaError_t>(status)));
+}
+
+}  // namespace normkern

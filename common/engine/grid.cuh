@@ -1,0 +1,91 @@
+// The launch as a kernel sees it. threadIdx.x runs along a row and threadIdx.y across rows.
+#pragma once
+
+#include "common/engine/hardware.cuh"
+#include "common/engine/plan.h"
+#include "common/operand.h"
+
+namespace normkern {
+
+// Division by a number that the host knows, as a multiplication. Dividing by zero gives zero.
+class Divisor {
+ public:
+  explicit Divisor(uint32_t divisor) : inverse_(divisor == 0 ? 0 : UINT64_MAX / divisor) {}
+
+  // The inverse is a little too small, and the extra one makes up for that.
+  NORMKERN_DEVICE uint32_t divide(uint32_t value) const {
+    const uint64_t next = value + 1u;
+    return (next * (inverse_ >> 32) + (next * static_cast<uint32_t>(inverse_) >> 32)) >> 32;
+  }
+
+ private:
+  uint64_t inverse_;
+};
+
+struct Grid {
+  int64_t rows;
+  int width;
+  int covered_width;  // At least `width`: a store may have padding to write.
+  float inverse_width;
+  int blocks_per_row;
+  int cluster_blocks;
+  int64_t rows_per_pass;  // Of the whole grid.
+  Divisor by_blocks_per_row;
+  Divisor by_period[kLeadingDims - 1];
+
+  Grid(const Shape& shape, const Workload& work, const Plan& plan)
+      : rows(shape.rows),
+        width(shape.width),
+        covered_width(work.width),
+        inverse_width(1.0f / shape.width),
+        blocks_per_row(plan.blocks_per_row),
+        cluster_blocks(plan.clustered ? plan.blocks_per_row : 1),
+        rows_per_pass(plan.row_groups * plan.rows_per_block),
+        by_blocks_per_row(plan.blocks_per_row),
+        by_period{Divisor(shape.periods[0]), Divisor(shape.periods[1])} {}
+};
+
+// A thread's place among those of its warp that share its row.
+NORMKERN_DEVICE int team_lane() { return threadIdx.x % kWarp; }
+
+// One chunk of a thread's share.
+struct Slot {
+  int index;
+  int column;
+};
+
+// A Tiling, for the compiler.
+template <Team kTeamKind, int kSlotCount>
+struct Tiles {
+  static constexpr Team kTeam = kTeamKind;
+  static constexpr int kSlots = kSlotCount;
+
+  // The threads of a warp that share a row.
+  static NORMKERN_DEVICE int lanes() {
+    if constexpr (kTeam == Team::kLanes) return blockDim.x;
+    return kTeam == Team::kFlexible ? min(blockDim.x, kWarp) : kWarp;
+  }
+
+  // A warp's slots follow one another along the row.
+  static NORMKERN_DEVICE Slot slot(int first_column, int index) {
+    return {index, first_column + index * lanes() * kChunk};
+  }
+};
+
+template <int kSlots>
+using Lanes = Tiles<Team::kLanes, kSlots>;
+template <int kSlots>
+using Warps = Tiles<Team::kWarps, kSlots>;
+template <int kSlots>
+using Blocks = Tiles<Team::kBlocks, kSlots>;
+template <int kSlots>
+using Flexible = Tiles<Team::kFlexible, kSlots>;
+
+// One row of one operand. Rows past the last, and absent operands, have width 0.
+struct Span {
+  char* data;
+  int width;
+  bool once = false;
+};
+
+}  // namespace normkern

@@ -1,0 +1,115 @@
+// Runs a program, a function of a Row, on every row.
+#pragma once
+
+#include <climits>
+#include <stdexcept>
+
+#include "common/engine/aligned.cuh"
+#include "common/engine/device.h"
+#include "common/engine/ragged.cuh"
+#include "common/engine/row.cuh"
+
+#ifndef NK_SIGNAL
+#define NK_SIGNAL 0
+#endif
+
+namespace normkern {
+
+template <class RowType, class Program>
+__global__ void __launch_bounds__(Program::kThreads)
+    row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
+  if (NK_SIGNAL == 1) let_next_kernel_start();
+  RowType row(grid);
+  wait_for_previous_kernel();
+  if (NK_SIGNAL == 2) let_next_kernel_start();
+  program(row);
+  if (NK_SIGNAL == 0) let_next_kernel_start();
+}
+
+// The tiling for many wide rows of type T: it gives each thread 64 bytes to load at once.
+template <class T>
+using Bulk = Blocks<64 / sizeof(Chunk<T>)>;
+
+// One call's launch. Each method that returns a bool declines work that it cannot do, so an op
+// lists its kernels with ||, fastest first.
+struct Launcher {
+  Shape shape;
+  Workload work;
+  bool aligned;  // Whether all rows of all operands start on 16-byte boundaries.
+  Stream stream;
+  DeviceLimits device = device_limits(stream.device);
+
+  template <class... Choices, class Program>
+  bool aligned_rows(Program program) const {
+    return aligned && shape.width % kChunk == 0 && resident<Aligned, Choices...>(program);
+  }
+
+  template <class... Choices, class Program>
+  bool ragged_rows(Program program) const {
+    return resident<Ragged, Choices...>(program);
+  }
+
+  template <class Program>
+  bool streamed_rows(Program program) const {
+    return run<Row<Ragged, Warps<1>, true>>(program, plan_streamed(work, Program::kThreads, device));
+  }
+
+  template <class... Parameters, class... Arguments>
+  void kernel(void (*function)(Parameters...), dim3 blocks, dim3 threads, unsigned cluster_blocks,
+              const Arguments&... arguments) const {
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (device.dependent_launch) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_blocks > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {cluster_blocks, 1, 1};
+    }
+    const auto handle = static_cast<cudaStream_t>(stream.handle);
+    const cudaLaunchConfig_t config{blocks, threads, 0, handle, attributes, count};
+    check_cuda(cudaLaunchKernelEx(&config, function, arguments...));
+  }
+
+ private:
+  template <class Access, class... Choices, class Program>
+  bool resident(Program& program) const {
+    const std::optional<Plan> plan =
+        plan_resident(work, {{Choices::kTeam, Choices::kSlots}...}, Program::kThreads, device);
+    int index = 0;
+    return plan && ((plan->choice == index++ && run<Row<Access, Choices>>(program, *plan)) || ...);
+  }
+
+  template <class RowType, class Program>
+  bool run(Program& program, const Plan& plan) const {
+    const int64_t blocks = plan.row_groups * plan.blocks_per_row;
+    if (blocks > INT_MAX) throw std::invalid_argument("input has too many rows for one launch");
+    program.prepare(plan);
+    kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
+           plan.clustered ? plan.blocks_per_row : 1, Grid(shape, work, plan), program);
+    return true;
+  }
+};
+
+// What a program may leave unsaid.
+struct ProgramDefaults {
+  static constexpr int kThreads = kMaxThreads;  // The most in a block, which bounds its registers.
+  void prepare(const Plan&) {}                  // Runs on the host, just before the launch.
+};
+
+// The usual program: an op computes a row's values, and a store writes them.
+template <class Op, class Store>
+struct Pipeline : ProgramDefaults {
+  Store store;
+  Op op;
+
+  Pipeline(const Op& op, const Store& store) : store(store), op(op) {}
+
+  template <class RowType>
+  NORMKERN_DEVICE void operator()(RowType& row) const {
+    op(row, store.open(row));
+  }
+};
+
+}  // namespace normkern

@@ -1,0 +1,65 @@
+// How rows are dealt to threads. Pure host code, so that it can be tested for any GPU.
+//
+// The plan decides speed only. No result of a row depends on it: see reduce.cuh.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+
+namespace normkern {
+
+constexpr int kChunk = 8;  // Columns that a thread handles at once: 16 bytes of a 16-bit type.
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxClusterBlocks = 8;
+constexpr int kMaxWarpTeams = 8;        // In one block.
+constexpr int kMaxSharedTeamWarps = 8;  // In a team that shares its block.
+constexpr int kMaxWidth = 1 << 24;
+
+struct DeviceLimits {
+  int multiprocessors = 1;
+  int cluster_blocks = 1;  // 1 where clusters are not used.
+  bool dependent_launch = false;
+};
+
+struct Workload {
+  int64_t rows = 0;
+  int width = 0;
+  bool reduces = false;     // Whether a row's threads must meet.
+  int group_width = 1;      // Columns that share a scale, and so must lie in one warp.
+  bool persistent = false;  // Whether a few blocks should loop over the rows.
+};
+
+// The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.
+enum class Team {
+  kLanes,     // Up to one warp.
+  kWarps,     // Whole warps, which can meet only within one block.
+  kBlocks,    // Whole warps, which can also meet across a cluster.
+  kFlexible,  // Any of these.
+};
+
+struct Tiling {
+  Team team;
+  int slots;  // Chunks that each thread holds at once.
+};
+
+// A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
+struct Plan {
+  int choice = 0;  // The index of the tiling.
+  int threads = 1;  // A power of two, or a multiple of a warp.
+  int rows_per_block = 1;
+  int blocks_per_row = 1;
+  bool clustered = false;
+  int64_t row_groups = 0;  // The grid has `row_groups * blocks_per_row` blocks.
+};
+
+// The fastest plan that keeps each row in registers, with one of the tilings that a kernel is
+// compiled for. There is none if the rows are too wide.
+std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
+                                  int max_threads, const DeviceLimits& device);
+
+// A plan for rows of any width, in which one block walks along a row once for each pass.
+Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device);
+
+}  // namespace normkern

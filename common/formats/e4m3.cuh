@@ -1,0 +1,60 @@
+// The 8-bit element type. Conversions round to even, saturate at 448 and keep a NaN, as 0x7f.
+#pragma once
+
+#include <cmath>
+
+#include "common/engine/chunk.cuh"
+
+namespace normkern {
+
+struct E4M3 {
+  static constexpr float kLargest = 448.0f;
+  static constexpr uint32_t kNan = 0x7f;
+
+  static NORMKERN_ANYWHERE uint32_t encode_in_software(float value) {
+    if (value != value) return kNan;
+    const float magnitude = fminf(fabsf(value), kLargest);
+    const uint32_t bits = bit_cast<uint32_t>(magnitude);
+    const uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+    // Next to 2^14 an fp32 step is 2^-9, the step of the subnormal codes.
+    const uint32_t subnormal = bit_cast<uint32_t>(magnitude + 0x1p14f) & 0xf;
+    return (magnitude < 0x1p-6f ? subnormal : normal) | (bit_cast<uint32_t>(value) >> 31 << 7);
+  }
+
+  static NORMKERN_DEVICE uint32_t encode_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return encode_in_software(low) | encode_in_software(high) << 8;
+#endif
+  }
+
+  // For a code that is positive and no NaN.
+  static NORMKERN_ANYWHERE float decode(uint32_t code) {
+    return bit_cast<float>(code << 20) * 0x1p120f;
+  }
+};
+
+template <>
+constexpr int kBitsOf<E4M3> = 8;
+
+NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Values& values) {
+  const float* v = values.at;
+  return {{__byte_perm(E4M3::encode_pair(v[0], v[1]), E4M3::encode_pair(v[2], v[3]), 0x5410),
+           __byte_perm(E4M3::encode_pair(v[4], v[5]), E4M3::encode_pair(v[6], v[7]), 0x5410)}};
+}
+
+// Codes of e4m3fnuz mean half as much, and its NaN takes the place of -0.
+NORMKERN_DEVICE Chunk<E4M3> encode_fnuz(const Values& values) {
+  Chunk<E4M3> chunk = encode(E4M3{}, values * 2.0f);
+#pragma unroll
+  for (uint32_t& word : chunk.words) {
+    const uint32_t zeros = __vcmpeq4(word, 0x80808080), nans = __vcmpeq4(word, 0x7f7f7f7f);
+    word = (word & ~zeros) ^ nans;
+  }
+  return chunk;
+}
+
+}  // namespace normkern

@@ -1,0 +1,42 @@
+// The arguments of a norm, forward and backward.
+#pragma once
+
+#include <functional>
+
+#include "common/destination.h"
+
+namespace normkern {
+
+struct NormOptions {
+  float eps = 0.0f;
+  // Always added. An absent weight reads as zero, so it comes with an offset of one.
+  float weight_offset = 1.0f;
+  bool stepwise = false;
+  bool sigmoid_gate = false;  // SiLU otherwise.
+  bool gate_first = false;
+};
+
+// Every operand but `input` may be absent. The commonest come first, to share a cache line.
+struct NormArgs {
+  NormOptions options;
+  Operand input, weight, bias;
+  Operand residual, summed, input_scale;
+  Operand gate;
+  float* rms = nullptr;  // One for each row.
+};
+
+struct NormBackwardArgs {
+  NormOptions options;
+  Operand rows;  // What was normalised: the input, or its sum with the residual.
+  Operand grad, weight, bias, gate, grad_summed;
+
+  // The results, each absent if it is not wanted.
+  Operand grad_rows, grad_gate;
+  Operand grad_copy;               // `grad_rows` again, in another dtype.
+  Operand grad_weight, grad_bias;  // Summed over all rows.
+};
+
+// Lends `count` floats of device memory until the call's kernels have run.
+using Workspace = std::function<float*(int64_t count)>;
+
+}  // namespace normkern

@@ -1,0 +1,68 @@
+// Tensors as the kernels see them: rows of one width, each dense, wherever they lie.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define NORMKERN_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define NORMKERN_ANYWHERE inline
+#endif
+
+namespace normkern {
+
+enum class DType : int { kFloat16, kBFloat16, kFloat32 };
+
+constexpr int kLeadingDims = 3;
+
+// What all operands of one call have in common.
+struct Shape {
+  int64_t rows = 0;
+  int width = 0;
+  // How many rows one step along the second and the third leading dimension passes, counting from
+  // the innermost. Zero where there is no such dimension; otherwise `rows` is below 2^32.
+  uint32_t periods[kLeadingDims - 1] = {};
+};
+
+// One tensor, or none. Row r starts at
+//
+//   data + r * stride + r / periods[0] * jumps[0] + r / periods[1] * jumps[1]
+//
+// which needs neither a remainder nor a branch. A parameter that all rows share has zeros there.
+struct Operand {
+  char* data = nullptr;
+  int width = 0;  // Zero if there is no tensor.
+  DType dtype = DType::kFloat32;
+  int64_t stride = 0;
+  int64_t jumps[kLeadingDims - 1] = {};
+
+  NORMKERN_ANYWHERE explicit operator bool() const { return width != 0; }
+
+  // Whether every row starts on a 16-byte boundary.
+  bool aligned() const {
+    return (reinterpret_cast<intptr_t>(data) | stride | jumps[0] | jumps[1]) % 16 == 0;
+  }
+};
+
+template <class... Operands>
+bool all_aligned(const Operands&... operands) {
+  return (operands.aligned() && ...);
+}
+
+// Where a call runs. The device must be the current one.
+struct Stream {
+  int device = 0;
+  void* handle = nullptr;
+};
+
+template <class Int>
+NORMKERN_ANYWHERE constexpr Int ceil_div(Int value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Int>
+NORMKERN_ANYWHERE constexpr Int round_up(Int value, int multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace normkern

@@ -1,0 +1,98 @@
+// The two ways to end a pipeline. A store is opened before the op runs, which gives a function
+// that takes the op's result: a source of fp32 values that are not yet rounded.
+#pragma once
+
+#include "common/destination.h"
+#include "common/engine/launch.cuh"
+#include "common/formats/fp8.cuh"
+#include "common/formats/mx.cuh"
+#include "common/formats/nvfp4.cuh"
+
+namespace normkern {
+
+template <class T>
+struct PlainStore {
+  Operand out;
+
+  PlainStore(const Destination& to, DType) : out(to.plain) {}
+
+  static bool accepts(const Destination& to) { return !to.encoding && holds<T>(to.plain); }
+
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [write = row.template writer<T>(out)](auto values) {
+      write([&](Slot slot) { return pack<T>(values(slot)); });
+    };
+  }
+};
+
+// Rounds to the input's type `T` first, which is what makes fused equal unfused. One kernel
+// serves every format, so a format adds no kernels to the build.
+template <class T>
+struct QuantizingStore {
+  Encoding to;
+  Operand unquantized;
+  DType dtype;
+
+  QuantizingStore(const Destination& destination, DType dtype)
+      : to(*destination.encoding), unquantized(destination.plain), dtype(dtype) {}
+
+  static bool accepts(const Destination& to) { return to.encoding.has_value(); }
+
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    const float given_scale = to.given_scale ? *to.given_scale : 1.0f;
+    return [this, &row, given_scale](auto values) { store(row, values, given_scale); };
+  }
+
+ private:
+  template <class Row, class Source>
+  NORMKERN_DEVICE void store(Row& row, Source values, float given_scale) const {
+    const auto y = row.hold([&](Slot slot) { return row.trim(pack<T>(values(slot), dtype), slot); });
+    if (unquantized) row.template write<T>(unquantized, y);
+    switch (to.scheme) {
+      case Scheme::kFp8Static:
+      case Scheme::kFp8Rows:
+        return store_fp8(row, to, y, given_scale);
+      case Scheme::kFp8Groups:
+        return store_fp8_groups(row, to, y);
+      case Scheme::kNvfp4:
+        return store_nvfp4(row, to, y, given_scale);
+      case Scheme::kMxfp8:
+        return store_mx<E4M3>(row, to, y);
+      case Scheme::kMxfp4:
+        return store_mx<E2M1>(row, to, y);
+    }
+  }
+};
+
+// The launch of an op that writes to `to`, which adds its padding and its own needs.
+inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_reduces,
+                             bool inputs_aligned, Stream stream) {
+  Workload work{shape.rows, shape.width, op_reduces};
+  bool aligned = inputs_aligned && to.plain.aligned();
+  if (const auto& encoding = to.encoding) {
+    work.rows = encoding->swizzled ? round_up(shape.rows, kTileRows) : encoding->data_rows;
+    if (encoding->swizzled) work.width = round_up(shape.width, kTileScales * encoding->group_width);
+    work.reduces |= encoding->scales_by_row();
+    work.group_width = encoding->group_width;
+    aligned &= reinterpret_cast<uintptr_t>(encoding->data) % sizeof(Chunk<E4M3>) == 0;
+  }
+  return {shape, work, aligned, stream};
+}
+
+// Quantises the result of Op<T>, for an op whose inputs all have one type.
+template <template <class> class Op, class Args>
+void run_producer(const Args& args, DType dtype, const Destination& to, const Launcher& launch) {
+  const auto pipeline = [&](auto type) {
+    using T = decltype(type);
+    return Pipeline(Op<T>{args}, QuantizingStore<T>(to, dtype));
+  };
+  const auto try_typed = [&](auto type) {
+    return launch.aligned_rows<Flexible<1>, Bulk<decltype(type)>>(pipeline(type));
+  };
+  with_type(dtype, try_typed) || launch.ragged_rows<Flexible<2>>(pipeline(Any{})) ||
+      launch.streamed_rows(pipeline(Any{}));
+}
+
+}  // namespace normkern

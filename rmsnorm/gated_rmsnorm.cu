@@ -1,0 +1,17 @@
+#include "common/norm/forward_kernels.cuh"
+#include "rmsnorm/rmsnorm.h"
+#include "rmsnorm/statistics.cuh"
+
+namespace normkern {
+
+void gated_rmsnorm(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
+  const NormCall call{args, to, shape, stream};
+  const auto try_typed = [&](auto type) {
+    using T = decltype(type);
+    return call.aligned<Norm<RootMeanSquare, T, T, Any, kGate>, PlainStore<T>, Flexible<1>, Flexible<2>>();
+  };
+  with_type(args.input.dtype, try_typed) ||
+      call.anywhere<Norm<RootMeanSquare, Any, Any, Any, kGate | kBias>, PlainStore<Any>>();
+}
+
+}  // namespace normkern

@@ -1,0 +1,11 @@
+#include "common/norm/backward_kernels.cuh"
+#include "rmsnorm/rmsnorm.h"
+#include "rmsnorm/statistics.cuh"
+
+namespace normkern {
+
+void rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace, Stream stream) {
+  run_norm_backward<RootMeanSquare, kResidual>(args, shape, workspace, stream);
+}
+
+}  // namespace normkern

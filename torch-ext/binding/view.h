@@ -1,0 +1,47 @@
+// A tensor argument, with what the checks and the layout ask about it read once.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+namespace normkern {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+struct View {
+  const char* name;
+  const Tensor* tensor = nullptr;  // Null for an optional argument that was not given.
+  char* data = nullptr;
+  int64_t rank = 0;
+  int64_t* sizes = nullptr;
+  int64_t* strides = nullptr;
+  int64_t first_column = 0;  // With `width`, the part of the last dimension that is meant.
+  int64_t width = 0;
+  // torch's own number. The stable ScalarType of 2.10 cannot name every dtype that arrives here.
+  int32_t dtype = 0;
+  int64_t element_bytes = 0;
+
+  View(const char* name, const Tensor& tensor);
+  View(const char* name, const OptionalTensor& tensor) : name(name) {
+    if (tensor) *this = View(name, *tensor);
+  }
+
+  explicit operator bool() const { return tensor != nullptr; }
+
+  int64_t size(int64_t dim) const { return dim == rank - 1 ? width : sizes[dim]; }
+  int64_t stride_bytes(int64_t dim) const { return strides[dim] * element_bytes; }
+  int64_t rows() const;
+
+  // Part `index` of the last dimension's two halves.
+  View half(int index) const;
+
+  // A contiguous tensor of this shape, dtype and device.
+  Tensor new_like() const { return new_tensor(rank, sizes, width, dtype); }
+
+  // A contiguous tensor on this device. `last` replaces the last of `shape`.
+  Tensor new_tensor(int64_t dims, const int64_t* shape, int64_t last, int32_t type) const;
+};
+
+}  // namespace normkern
