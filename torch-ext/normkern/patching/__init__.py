@@ -5,7 +5,7 @@ recognition  which formula a norm computes            } by running the module's 
 plans        how it rounds, for each mix of dtypes    } on a `standin`, inside the `sandbox`
 activations  which activation a module computes       }
 rewriting    finds fusable expressions in a forward's `source`
-norms, fusions   what then runs on every call, through `calls`
+norms, fusions   what then runs on every call, through `calls` or the `shortcut`
 slots        swaps a module's forward, and swaps it back
 """
 

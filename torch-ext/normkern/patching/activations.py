@@ -12,7 +12,7 @@ from .._options import ACTIVATIONS
 from .._reference import activations as reference
 from .report import Skip, Unrelated
 from .samples import ENOUGH, Sampler, agreement
-from .sandbox import isolated
+from .sandbox import host_generators_kept, isolated
 from .standin import Settings, StandIn
 
 
@@ -33,7 +33,7 @@ def of_function(value: object) -> Activation | None:
 def recognise_activation(module: nn.Module, standin: StandIn) -> Activation:
     if standin.shapes or module._modules:
         raise Unrelated("it is not an activation")
-    with isolated(), torch.autocast("cpu", enabled=False):
+    with isolated(), host_generators_kept(), torch.autocast("cpu", enabled=False):
         names = (name for name in ACTIVATIONS if _computes(standin, name, torch.float32))
         name = next(names, None)
         if name is None:
@@ -44,7 +44,9 @@ def recognise_activation(module: nn.Module, standin: StandIn) -> Activation:
 
 
 def _computes(standin: StandIn, name: str, dtype: torch.dtype) -> bool:
-    x = Sampler().rows((2, 4), (256,), (1.0, 0.1, 0.5, 30.0)).to(dtype)
+    # In GELU's far tail, the last of 16 bits depends on the CPU's erf.
+    largest = 30.0 if dtype == torch.float32 else 1.0
+    x = Sampler().rows((2, 4), (256,), (1.0, 0.1, 0.5, largest)).to(dtype)
     expected = reference.act_and_mul(x, torch.ones_like(x), ACTIVATIONS[name])
     with torch.enable_grad():
         results = [

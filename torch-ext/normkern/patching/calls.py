@@ -28,7 +28,8 @@ def kernels_take(x: Any) -> bool:
     return (
         type(x) in PLAIN
         and (x.is_cuda or x.is_cpu)
-        and not (x.is_nested or _are_functorch_transforms_active() or _is_tracing())
+        and not (x.is_nested or _are_functorch_transforms_active())
+        and (is_dynamo_compiling() or not _is_tracing())
         and forward_ad._current_level < 0
     )
 

@@ -50,7 +50,7 @@ def gating(activation: Activation, up_first: bool) -> Callable[..., Any]:
     return gated
 
 
-def modulation(kind: Norm, cls: type) -> Callable[..., Any]:
+def modulation(kind: Norm, cls: type[nn.Module]) -> Callable[..., Any]:
     """For `norm(x) * (1 + scale)`, with or without `+ shift`, where the norm has no parameters."""
 
     def modulated(owner: nn.Module, norm: Any, x: Any, scale: Any, *shifts: Any) -> Any:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
+import torch
 from torch import nn
 
 from .._options import CENTERED
@@ -54,6 +55,12 @@ def _named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
             yield from component.named_modules(prefix=name)
 
 
+def _is_innermost_norm_by_name(module: nn.Module) -> bool:
+    if not _NORM_NAME.search(type(module).__name__):
+        return False
+    return not any(_NORM_NAME.search(type(m).__name__) for m in module.modules() if m is not module)
+
+
 class _Patcher:
     def __init__(self, rms_only: bool) -> None:
         self._rms_only = rms_only
@@ -69,19 +76,16 @@ class _Patcher:
                 slots.install(module, forward, description)
                 report.patched[name] = description
             except Skip as skip:
-                is_leaf_norm = not module._modules and _NORM_NAME.search(type(module).__name__)
-                if is_leaf_norm or not isinstance(skip, Unrelated):
+                if not isinstance(skip, Unrelated) or _is_innermost_norm_by_name(module):
                     report.skipped[name] = f"{type(module).__name__}: {skip}"
         return report
 
     def _replacement(self, module: nn.Module) -> Replacement:
-        if nn.utils.parametrize.is_parametrized(module) and _NORM_NAME.search(
-            type(module).__name__
-        ):
-            raise Skip("its parameters are parametrized")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Unrelated("it is TorchScript")
         if module._modules:
             if self._rms_only:
-                raise Unrelated("it is not an RMS norm")
+                raise Unrelated("it has child modules")
             return self._fused(module)
         norm = self._norm(module)
         if self._rms_only and norm.formula.flags & CENTERED:
@@ -94,11 +98,12 @@ class _Patcher:
         found = ((name, self._callee(module, name)) for name in names)
         callees = {name: callee for name, callee in found if callee is not None}
         if not callees and not any(known.name in names for known in FUNCTIONS):
-            raise Unrelated("it calls no norm or activation")
-        key = (forward, *callees.items())
+            raise Unrelated("it has child modules, and nothing to fuse around them")
+        children = [n for n in names if n in module._modules and not hasattr(type(module), n)]
+        key = (forward, *callees.items(), *children)
         if key not in self._rewrites:
             try:
-                self._rewrites[key] = rewrite(forward, callees)
+                self._rewrites[key] = rewrite(forward, callees, children)
             except Skip as skip:
                 self._rewrites[key] = skip
         result = self._rewrites[key]
@@ -111,7 +116,7 @@ class _Patcher:
         child = module._modules.get(name)
         if child is None:
             return of_function(vars(module).get(name))
-        if child._modules or slots.is_replaced(child):
+        if child._modules or isinstance(child, torch.jit.ScriptModule) or slots.is_replaced(child):
             return None
         try:
             return self._activation(child)

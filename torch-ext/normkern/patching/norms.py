@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Callable
 
 import torch
@@ -14,8 +15,11 @@ from .calls import PLAIN, kernels_take, run_norm, unchanged
 from .plans import Call, Plan, constant_in_traces, find_plan
 from .recognition import recognise
 from .report import Skip
+from .shortcut import with_shortcut
 from .slots import ACTIVE
 from .standin import StandIn
+
+_serials = itertools.count()
 
 
 class Norm:
@@ -27,16 +31,16 @@ class Norm:
         self.stock = type(module).forward
         self.plans: dict[Call, Plan | None] = {}
 
-        @constant_in_traces
-        def learn(call: Call) -> Plan | None:
-            if call not in self.plans:
-                if call[0].type == "cuda" and torch.cuda.is_current_stream_capturing():
-                    return None  # A probe reads its result back, which a capture forbids.
-                self.plans[call] = find_plan(standin, recognised, call)
-            return self.plans[call]
+        self._standin, self._recognised = standin, recognised
 
-        self.learn = learn
-        self._bfloat16_plan = learn(self._call_in(torch.bfloat16))
+        # A trace runs this outside itself, and can keep only builtin types as its result. It
+        # guards on the arguments alone, so without `identity` another norm could reuse the graph.
+        @constant_in_traces
+        def plan_fields(identity: str, call: Call) -> tuple[Any, ...]:
+            return tuple(self._learn(call) or ())
+
+        self._plan_fields, self._identity = plan_fields, f"norm {next(_serials)}"
+        self._bfloat16_plan = self._learn(self._call_in(torch.bfloat16))
         self.settings = (*standin.settle(), (ACTIVE, True))
 
     def describe(self, module: nn.Module) -> str:
@@ -45,7 +49,7 @@ class Norm:
             stepwise = self._bfloat16_plan.flags & STEPWISE
             return f"{self.formula}, rounded {'stepwise' if stepwise else 'once'}"
         dtypes = {parameter.dtype for parameter in module.parameters()}
-        if dtypes == {torch.float32} and self.learn(self._call_in(torch.float32)):
+        if dtypes == {torch.float32} and self._learn(self._call_in(torch.float32)):
             return f"{self.formula}, in float32 only"
         raise Skip("it rounds or lays out its result in a way that the kernels do not")
 
@@ -55,6 +59,8 @@ class Norm:
             return None
         if self.only_width is not None and x.shape[-1:] != (self.only_width,):
             return None
+        if x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous():
+            return None  # PyTorch's ops treat channels-last tensors unlike any that we probe with.
         if (
             (weight is not None and type(weight) not in PLAIN)
             or (bias is not None and type(bias) not in PLAIN)
@@ -70,8 +76,9 @@ class Norm:
             None if gate is None else gate.dtype,
         )
         if is_dynamo_compiling():
-            return self.learn(call)
-        return self.plans.get(call) or self.learn(call)
+            fields = self._plan_fields(self._identity, call)
+            return Plan(*fields) if fields else None
+        return self.plans.get(call) or self._learn(call)
 
     def make_forward(self) -> Callable[..., Any]:
         stock, plan_for = self.stock, self.plan_for
@@ -100,7 +107,16 @@ class Norm:
                     pass
             return stock(module, *args, **kwargs)
 
-        return forward
+        if weight_name is None or bias_name is not None:
+            return forward
+        return with_shortcut(forward, weight_name, self.settings, self.plans)
+
+    def _learn(self, call: Call) -> Plan | None:
+        if call not in self.plans:
+            if call[0].type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return None  # A probe reads its result back, which a capture forbids.
+            self.plans[call] = find_plan(self._standin, self._recognised, call)
+        return self.plans[call]
 
     def _call_in(self, dtype: torch.dtype) -> Call:
         names = (self.formula.weight, self.formula.bias, self.formula.gate)

@@ -16,7 +16,7 @@ from .._options import CENTERED, GATE_FIRST, SIGMOID_GATE
 from .formula import Formula
 from .report import Skip, Unrelated
 from .samples import Sampler, agreement
-from .sandbox import isolated
+from .sandbox import host_generators_kept, isolated
 from .standin import Raised, StandIn
 
 Shape = tuple[int, ...]
@@ -47,7 +47,7 @@ def recognise(module: nn.Module, standin: StandIn) -> Recognised:
     if len(shapes) > _MAX_TENSORS or not all(0 < math.prod(s) <= _MAX_ROW for s in shapes):
         raise Unrelated("its parameters are not those of a norm")
     gates = _gate_choices(module)
-    with isolated(), torch.autocast("cpu", enabled=False):
+    with isolated(), host_generators_kept(), torch.autocast("cpu", enabled=False):
         refusals = []
         for gate, row in itertools.product(gates, _rows(standin)):
             try:

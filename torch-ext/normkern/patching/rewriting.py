@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Callable, NamedTuple, Union
+
+from torch import nn
 
 from . import dataflow, source
 from .activations import Activation, of_function
@@ -22,7 +24,7 @@ from .report import Skip, Unrelated
 
 class NormChild(NamedTuple):
     norm: Norm
-    cls: type
+    cls: type[nn.Module]
 
 
 class Refusal(NamedTuple):
@@ -44,7 +46,9 @@ class _Fusion(NamedTuple):
     assignment: ast.Assign | None
 
 
-def rewrite(forward: Any, attributes: Mapping[str, Callee]) -> tuple[Callable[..., Any], str]:
+def rewrite(
+    forward: Any, attributes: Mapping[str, Callee], children: Collection[str]
+) -> tuple[Callable[..., Any], str]:
     """The new forward and its description. `attributes` says what `self.<name>` computes."""
     if not source.multiplies(forward):
         raise Unrelated("its forward has nothing to fuse")
@@ -62,7 +66,7 @@ def rewrite(forward: Any, attributes: Mapping[str, Callee]) -> tuple[Callable[..
     if not accepted:
         raise Skip(reasons[0]) if reasons else Unrelated("its forward has nothing to fuse")
 
-    editor = _Editor(owner)
+    editor = _Editor(owner, children)
     for fusion in accepted:
         editor.add(fusion)
     rewritten = source.build(editor.visit(function), forward, editor.helpers)
@@ -137,8 +141,9 @@ def _describe(callee: Callee) -> str:
 class _Editor(ast.NodeTransformer):
     """Replaces each use with a call of a helper, keeping the order in which operands run."""
 
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, children: Collection[str]) -> None:
         self.owner = ast.Name(owner, ast.Load())
+        self._children = {f"{owner}.{name}" for name in children}
         self.helpers: dict[str, Callable[..., Any]] = {}
         self._replacements: dict[ast.AST, ast.Call] = {}
 
@@ -147,20 +152,31 @@ class _Editor(ast.NodeTransformer):
         if assignment is not None:
             assignment.value = call.args[0]
         for use in uses:
-            operands = [copy.deepcopy(call.func), use.operand if assignment else call.args[0]]
-            keywords = []
-            if isinstance(callee, Activation):
-                helper = gating(callee, up_first=use.operand_is_last)
-            elif isinstance(callee, NormChild):
-                helper = modulation(*callee)
-            if use.operand_is_last:
-                names = ("up", "act", "gate")
-                keywords = [ast.keyword(n, v) for n, v in zip(names, [*use.others, *operands])]
             name = f"_normkern_fused_{len(self.helpers)}"
-            self.helpers[name] = helper
-            arguments = [self.owner] if keywords else [self.owner, *operands, *use.others]
-            replacement = ast.Call(ast.Name(name, ast.Load()), arguments, keywords)
+            if isinstance(callee, Activation):
+                self.helpers[name] = gating(callee, up_first=use.operand_is_last)
+            elif isinstance(callee, NormChild):
+                self.helpers[name] = modulation(*callee)
+
+            operands = [copy.deepcopy(call.func), use.operand if assignment else call.args[0]]
+            replacement = ast.Call(ast.Name(name, ast.Load()), [self.owner], [])
+            if use.operand_is_last:
+                named = zip(("up", "act", "gate"), [*use.others, *operands])
+                replacement.keywords = [ast.keyword(key, value) for key, value in named]
+            else:
+                replacement.args += [*operands, *use.others]
             self._replacements[use.node] = ast.copy_location(replacement, use.node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         return self.generic_visit(self._replacements.get(node, node))
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if dotted_name(node) not in self._children or not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        # Module.__getattr__ takes a microsecond, and a gated MLP would call it four times.
+        modules, name = f"{self.owner.id}._modules", node.attr
+        text = f"{modules}[{name!r}] if {name!r} in {modules} else {dotted_name(node)}"
+        lookup = ast.parse(text, mode="eval").body
+        for part in ast.walk(lookup):
+            ast.copy_location(part, node)
+        return lookup

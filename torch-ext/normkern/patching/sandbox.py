@@ -56,7 +56,7 @@ class Sandbox(TorchFunctionMode):
         kwargs = kwargs or {}
         name = _name(func)
         if name not in _ALLOWED:
-            raise Unrelated(f"its forward uses {name}, which the kernels' formulas do not")
+            raise Unrelated(f"its forward uses {name}, which no kernel does")
         if name in ("shape", "size"):
             return self._size(*args, **kwargs)
         self.check_gradients(*args)
@@ -84,7 +84,7 @@ def _name(func: Any) -> str:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Keeps a probe and the program around it from noticing each other."""
-    with _one_thread(), _host_generators_kept(), warnings.catch_warnings():
+    with _one_thread(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.no_grad():
             yield
@@ -102,7 +102,7 @@ def _one_thread() -> Iterator[None]:
 
 
 @contextmanager
-def _host_generators_kept() -> Iterator[None]:
+def host_generators_kept() -> Iterator[None]:
     """Python's and NumPy's generators are beyond the sandbox's reach."""
     generators = [(random.getstate, random.setstate)]
     if numpy := sys.modules.get("numpy.random"):

@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any, Callable
 
 from torch import nn
+from torch.nn.modules import module as every_module
 
 from .report import Skip
 
@@ -50,17 +51,16 @@ def is_replaced(module: nn.Module) -> bool:
 
 def is_bare(module: nn.Module) -> bool:
     """Whether a call would run the module's forward and nothing else, so it can be fused away."""
-    hooks = nn.modules.module
     state = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
         or ("forward" in state and not _is_own(module, module.forward))
     )
 

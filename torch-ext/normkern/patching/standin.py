@@ -146,7 +146,7 @@ def _same(a: Any, b: Any) -> bool:
             _is_plain(ours) and _is_plain(theirs) and ours == theirs
             for ours, theirs in zip(_bound(a), _bound(b))
         )
-    return type(a) is type(b) and a == b
+    return type(a) is type(b) and _is_plain(a) and a == b
 
 
 def _bound(function: functools.partial[Any]) -> tuple[tuple[Any, ...], ...]:
