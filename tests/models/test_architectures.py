@@ -1,0 +1,70 @@
+"""Whole models with random weights, forward and backward."""
+
+import copy
+
+import pytest
+import torch
+
+from . import zoo
+from .compare import Launches, normal, relative_error, twins
+
+# How to build and run each, and the norms and gated activations in one pass.
+MODELS = {
+    "Llama": (zoo.llama, zoo.run_text, 5, 2),
+    "Qwen3": (zoo.qwen3, zoo.run_text, 9, 2),
+    "Gemma 3": (zoo.gemma3, zoo.run_text, 13, 2),
+    "Qwen3-Next": (zoo.qwen3_next, zoo.run_text, 8, 2),
+    "LTX-Video": (zoo.ltx_video, zoo.run_ltx_video, 13, 0),
+    "FLUX": (zoo.flux, zoo.run_flux, 12, 0),
+}
+
+
+def step(model, run):
+    """The result, and all parameters' gradients as one vector."""
+    y = run(model)
+    loss = (y.float() * normal(*y.shape, device=y.device, seed=3)).sum()
+    found = torch.autograd.grad(loss, list(model.parameters()))
+    return y, torch.cat([gradient.flatten().float() for gradient in found])
+
+
+@pytest.fixture(autouse=True)
+def without_tf32():
+    """TF32 would turn the last bit of a norm's result into the tenth of a convolution's."""
+    with torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_same_results_and_gradients(name, device):
+    build, run, norms, activations = MODELS[name]
+    stock, patched, _ = twins(build().to(device, torch.bfloat16))
+    with Launches() as seen, torch.no_grad():
+        run(patched)
+    assert (seen.norms, seen.activations) == (norms, activations)
+
+    wide_stock, wide_patched = (copy.deepcopy(model).float() for model in (stock, patched))
+    exact = step(wide_stock, run)
+    for ours, truth in zip(step(wide_patched, run), exact):
+        assert relative_error(ours, truth) < 2e-5
+    for ours, theirs, truth in zip(step(patched, run), step(stock, run), exact):
+        assert relative_error(ours, truth) < 2 * relative_error(theirs, truth)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("name", ["Qwen3", "FLUX"])
+def test_mixed_precision_training(name, device):
+    build, run, *_ = MODELS[name]
+    stock, patched, _ = twins(build().to(device))
+    exact = step(stock, run)
+    mixed = torch.autocast(device.type, torch.bfloat16)(run)
+    for ours, theirs, truth in zip(step(patched, mixed), step(stock, mixed), exact):
+        assert ours.dtype == theirs.dtype
+        assert relative_error(ours, truth) < 2 * relative_error(theirs, truth)
+
+
+def test_gradient_checkpointing(device):
+    """The first call probes, which must not count among the tensors that a checkpoint saves."""
+    stock, patched, _ = twins(zoo.qwen3().to(device).train())
+    patched.gradient_checkpointing_enable()
+    for ours, theirs in zip(step(patched, zoo.run_text), step(stock, zoo.run_text)):
+        assert relative_error(ours, theirs) < 2e-5

@@ -1,0 +1,47 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from .pretrained import SMOLLM, folder_of
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(device, monkeypatch, capsys):
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def differences(output):
+    return [float(figure) for figure in re.findall(r"relative difference (\S+)", output)]
+
+
+def test_transformers(run):
+    output = run("transformers_model.py", folder_of(SMOLLM))
+    assert "patched 91 modules" in output and "Paris" in output
+
+
+def test_diffusers(run):
+    pytest.importorskip("diffusers")
+    patched, fused = differences(run("diffusers_model.py"))
+    assert patched < 2**-7 and fused < 2**-7
+
+
+def test_fp8_gemm(run, device):
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 matrix products")
+    # Each operand's three mantissa bits cost 2.7%.
+    (difference,) = differences(run("fp8_gemm.py"))
+    assert difference < 0.045
