@@ -12,7 +12,7 @@ from benchmarks.table import align
 FILE = "models.jsonl"
 # The least speed-up of the patched model over the stock one.
 TARGETS = {"decode": 1.5, "prefill": 1.35}
-# bf16's noise through 28 random layers is a few percent; a wrong norm gives about 1.
+# Well above bf16's noise, and below the difference of about 1 that a wrong norm makes.
 MOST_DIFFERENCE = 0.2
 
 
