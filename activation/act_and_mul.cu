@@ -10,7 +10,8 @@ void act_and_mul(const ActivationArgs& args, const Destination& to, const Shape&
   with_type(args.gate.dtype, [&](auto type) {
     using T = decltype(type);
     const Pipeline pipeline(ActAndMul<T>{args}, PlainStore<T>(to, args.gate.dtype));
-    launch.aligned_rows<Flexible<1>, Warps<2>>(pipeline) || launch.ragged_rows<Flexible<2>>(pipeline);
+    launch.aligned_rows<Flexible<1>, Flexible<2>>(pipeline) ||
+        launch.ragged_rows<Flexible<2>>(pipeline);
   });
 }
 

@@ -9,7 +9,12 @@ struct ActAndMulBackward : ProgramDefaults {
   ActivationBackwardArgs args;
 
   template <class Row>
-  NORMKERN_DEVICE void operator()(Row& row) const {
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [this, &row] { differentiate(row); };
+  }
+
+  template <class Row>
+  NORMKERN_DEVICE void differentiate(Row& row) const {
     const auto gate = row.template load<T>(args.forward.gate);
     const auto up = row.template load<T>(args.forward.up);
     const auto grad = row.template load<T>(args.grad);
@@ -25,8 +30,8 @@ struct ActAndMulBackward : ProgramDefaults {
       of_gate.items[slot.index] = pack<T>(incoming * unpack(up(slot)) * slope);
       of_up.items[slot.index] = pack<T>(incoming * activated);
     });
-    row.template write<T>(args.grad_gate, of_gate);
-    row.template write<T>(args.grad_up, of_up);
+    row.template writer<T>(args.grad_gate)(of_gate);
+    row.template writer<T>(args.grad_up)(of_up);
   }
 };
 

@@ -1,3 +1,4 @@
+// The gated activations, as an op for any store.
 #pragma once
 
 #include "activation/activation.h"
@@ -18,16 +19,19 @@ template <class T>
 struct ActAndMul {
   ActivationArgs args;
 
-  template <class Row, class Store>
-  NORMKERN_DEVICE void operator()(Row& row, Store store) const {
-    const auto gate = row.template load<T>(args.gate);
-    const auto up = row.template load<T>(args.up);
-    store([&](Slot slot) {
-      const Values x = unpack(gate(slot));
-      const Values activated =
-          with_activation(args.activation, [&](auto function) { return activate(function, x); });
-      return round_to<T>(activated, args.gate.dtype) * unpack(up(slot));
-    });
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [this, &row, gate = row.template read<T>(args.gate),
+            up = row.template read<T>(args.up)](auto store) {
+      const auto held_gate = row.hold(gate);
+      const auto held_up = row.hold(up);
+      store([&](Slot slot) {
+        const Values x = unpack(held_gate(slot));
+        const Values activated =
+            with_activation(args.activation, [&](auto function) { return activate(function, x); });
+        return pack<T>(activated, args.gate.dtype) * Chunk<T>(held_up(slot));
+      });
+    };
   }
 };
 

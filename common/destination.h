@@ -15,7 +15,7 @@ struct Encoding {
   Scheme scheme = Scheme::kFp8Static;
   int group_width = 1;  // Columns that share a block or group scale.
   char* data = nullptr;
-  int64_t data_rows = 0;  // With the zeroed rows that pad FP8.
+  int64_t padded_rows = 0;  // With the zeroed rows of FP8 data and scales, or of swizzled scales.
 
   const float* given_scale = nullptr;
   float* scale = nullptr;
@@ -28,9 +28,11 @@ struct Encoding {
   bool swizzled = false;
   bool fnuz = false;
 
-  bool four_bits() const { return scheme == Scheme::kNvfp4 || scheme == Scheme::kMxfp4; }
+  NORMKERN_ANYWHERE bool four_bits() const {
+    return scheme == Scheme::kNvfp4 || scheme == Scheme::kMxfp4;
+  }
 
-  bool scales_by_row() const {
+  NORMKERN_ANYWHERE bool scales_by_row() const {
     return scheme == Scheme::kFp8Rows || (scheme == Scheme::kNvfp4 && !given_scale);
   }
 };

@@ -38,6 +38,8 @@ struct Operand {
 
   NORMKERN_ANYWHERE explicit operator bool() const { return width != 0; }
 
+  NORMKERN_ANYWHERE bool shared() const { return (stride | jumps[0] | jumps[1]) == 0; }
+
   // Whether every row starts on a 16-byte boundary.
   bool aligned() const {
     return (reinterpret_cast<intptr_t>(data) | stride | jumps[0] | jumps[1]) % 16 == 0;

@@ -1,5 +1,7 @@
-// The two ways to end a pipeline. A store is opened before the op runs, which gives a function
-// that takes the op's result: a source of fp32 values that are not yet rounded.
+// The two ways to end a pipeline.
+//
+// A store is opened before the previous kernel has finished, and that gives a function to call
+// once it has. This in turn gives the function that takes the op's result, as a source.
 #pragma once
 
 #include "common/destination.h"
@@ -7,11 +9,14 @@
 #include "common/formats/fp8.cuh"
 #include "common/formats/mx.cuh"
 #include "common/formats/nvfp4.cuh"
+#include "common/formats/padding.cuh"
 
 namespace normkern {
 
 template <class T>
 struct PlainStore {
+  static constexpr bool kPads = false;
+
   Operand out;
 
   PlainStore(const Destination& to, DType) : out(to.plain) {}
@@ -20,8 +25,8 @@ struct PlainStore {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    return [write = row.template writer<T>(out)](auto values) {
-      write([&](Slot slot) { return pack<T>(values(slot)); });
+    return [&row, write = row.template writer<T>(out)] {
+      return [&](auto values) { row.sweep([&] { write(values); }); };
     };
   }
 };
@@ -30,6 +35,8 @@ struct PlainStore {
 // serves every format, so a format adds no kernels to the build.
 template <class T>
 struct QuantizingStore {
+  static constexpr bool kPads = true;
+
   Encoding to;
   Operand unquantized;
   DType dtype;
@@ -41,23 +48,43 @@ struct QuantizingStore {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    const float given_scale = to.given_scale ? *to.given_scale : 1.0f;
-    return [this, &row, given_scale](auto values) { store(row, values, given_scale); };
+    return [this, &row] {
+      const float given_scale = to.given_scale ? *to.given_scale : 1.0f;
+      return [this, &row, given_scale](auto values) { store(row, values, given_scale); };
+    };
+  }
+
+  template <class Row>
+  NORMKERN_DEVICE void pad(Row& row) const {
+    zero_padding_row(row, to);
   }
 
  private:
   template <class Row, class Source>
-  NORMKERN_DEVICE void store(Row& row, Source values, float given_scale) const {
-    const auto y = row.hold([&](Slot slot) { return row.trim(pack<T>(values(slot), dtype), slot); });
-    if (unquantized) row.template write<T>(unquantized, y);
+  NORMKERN_DEVICE void store(Row& row, Source values, float scale) const {
+    const auto y = row.hold([&](Slot slot) { return pack<T>(values(slot), dtype); });
+    if (to.scales_by_row()) {
+      const float amax = row_amax(row, y);
+      scale = to.four_bits() ? nvfp4_scale(amax, to.divisor) : fp8_scale(amax, to.power_of_two);
+      if (row.is_leader() && row.exists()) to.scale[row.index()] = scale;
+    }
+    row.sweep([&] {
+      const auto tile = row.this_tile(y);
+      if (unquantized) row.template writer<T>(unquantized)(tile);
+      encode_tile(row, tile, scale);
+    });
+  }
+
+  template <class Row, class Source>
+  NORMKERN_DEVICE void encode_tile(const Row& row, Source y, float scale) const {
     switch (to.scheme) {
       case Scheme::kFp8Static:
       case Scheme::kFp8Rows:
-        return store_fp8(row, to, y, given_scale);
+        return store_fp8(row, to, y, scale);
       case Scheme::kFp8Groups:
         return store_fp8_groups(row, to, y);
       case Scheme::kNvfp4:
-        return store_nvfp4(row, to, y, given_scale);
+        return store_nvfp4(row, to, y, scale);
       case Scheme::kMxfp8:
         return store_mx<E4M3>(row, to, y);
       case Scheme::kMxfp4:
@@ -72,7 +99,7 @@ inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_
   Workload work{shape.rows, shape.width, op_reduces};
   bool aligned = inputs_aligned && to.plain.aligned();
   if (const auto& encoding = to.encoding) {
-    work.rows = encoding->swizzled ? round_up(shape.rows, kTileRows) : encoding->data_rows;
+    work.rows = encoding->padded_rows;
     if (encoding->swizzled) work.width = round_up(shape.width, kTileScales * encoding->group_width);
     work.reduces |= encoding->scales_by_row();
     work.group_width = encoding->group_width;
@@ -91,8 +118,7 @@ void run_producer(const Args& args, DType dtype, const Destination& to, const La
   const auto try_typed = [&](auto type) {
     return launch.aligned_rows<Flexible<1>, Bulk<decltype(type)>>(pipeline(type));
   };
-  with_type(dtype, try_typed) || launch.ragged_rows<Flexible<2>>(pipeline(Any{})) ||
-      launch.streamed_rows(pipeline(Any{}));
+  with_type(dtype, try_typed) || launch.streamed_rows(pipeline(Any{}));
 }
 
 }  // namespace normkern

@@ -4,7 +4,8 @@
 
 namespace normkern {
 
-void layernorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace, Stream stream) {
+void layernorm_backward(const NormBackwardArgs& args, const Shape& shape,
+                        const Workspace& workspace, Stream stream) {
   run_norm_backward<MeanAndVariance, kResidual>(args, shape, workspace, stream);
 }
 

@@ -4,7 +4,8 @@
 
 namespace normkern {
 
-void layernorm_quant(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
+void layernorm_quant(const NormArgs& args, const Destination& to, const Shape& shape,
+                     Stream stream) {
   run_quantizing_norm<MeanAndVariance>({args, to, shape, stream});
 }
 

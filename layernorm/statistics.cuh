@@ -1,8 +1,8 @@
 // LayerNorm's statistics: n = (x - mean(x)) * rstd, with rstd = 1 / sqrt(var(x) + eps).
 //
-// A first pass estimates the mean. The second sums the deviations from that estimate as well as
-// their squares, and so finds its rounding error. The result is accurate however far the mean
-// lies from zero, and a constant row gives exact zeros.
+// The variance is mean(d²) - mean(d)², for d = x - pivot. That is accurate while the pivot lies
+// within a standard deviation of the mean, as zero does for most rows. Any other row is measured
+// again about the mean that the first pass found, so a constant row gives exact zeros.
 #pragma once
 
 #include "common/engine/grid.cuh"
@@ -13,39 +13,54 @@ namespace normkern {
 struct MeanAndVariance {
   static constexpr bool kUsuallyBiased = true;
 
-  float estimate;
-  float correction;  // Kept apart, as adding it to the estimate would round it away.
-  float variance;    // With eps.
+  float pivot;
+  float excess;    // mean - pivot, which adding to the pivot would round away.
+  float variance;  // With eps.
   float rstd;
 
-  NORMKERN_DEVICE Values center(const Values& x) const { return x - estimate - correction; }
+  NORMKERN_DEVICE Values normalized(const Values& x) const {
+    const float shift = __fmul_rn(-excess, rstd);
+    return map([&](float deviation) { return fmaf(deviation, rstd, shift); }, x - pivot);
+  }
+
+  NORMKERN_DEVICE Values scaled(const Values& x, const Values& w) const {
+    return normalized(x) * w;
+  }
+
+  NORMKERN_DEVICE Values affine(const Values& x, const Values& w, const Values& bias) const {
+    return multiply_add(normalized(x), w, bias);
+  }
 
   template <class Row, class Source>
   static NORMKERN_DEVICE MeanAndVariance measure(Row& row, Source x, float eps) {
-    const float estimate = estimate_mean(row, x);
-    const auto totals = row.sum([&](Slot slot) {
-      const Values deviation = row.trim(x(slot) - estimate, slot);
-      return Floats<2>{sum(deviation), dot(deviation, deviation)};
-    });
-    return from_deviations(row, estimate, totals.at[0], totals.at[1], eps);
+    Floats<2> totals;
+    return about_a_near_pivot(row, x, eps, totals,
+                              [](const Values& d, Slot) { return Floats<2>{sum(d), dot(d, d)}; });
   }
 
   struct Gradient;
 
  private:
-  template <class Row, class Source>
-  static NORMKERN_DEVICE float estimate_mean(Row& row, Source x) {
-    const auto totals = row.sum([&](Slot slot) { return Floats<1>{sum(x(slot))}; });
-    return __fmul_rn(totals.at[0], row.inverse_width());
-  }
+  // `terms(d, slot)` starts with the sum of d and that of its squares.
+  template <class Row, class Source, class Totals, class Terms>
+  static NORMKERN_DEVICE MeanAndVariance about_a_near_pivot(Row& row, Source x, float eps,
+                                                            Totals& totals, Terms terms) {
+    float pivot = 0.0f, excess, spread;
+    const auto take_moments = [&] {
+      excess = divide(totals.at[0], row.width(), row.inverse_width());
+      spread = fmaf(-excess, excess, __fmul_rn(totals.at[1], row.inverse_width()));
+    };
+    totals = row.sum([&](Slot slot) { return terms(x(slot), slot); });
+    take_moments();
 
-  template <class Row>
-  static NORMKERN_DEVICE MeanAndVariance from_deviations(const Row& row, float estimate, float total,
-                                                         float squares, float eps) {
-    const float correction = divide(total, row.width(), row.inverse_width());
-    const float spread = fmaf(-correction, correction, __fmul_rn(squares, row.inverse_width()));
+    const bool far = !(excess * excess <= spread);
+    if (row.for_any_neighbor(far)) {
+      if (far) pivot = excess;
+      totals = row.sum([&](Slot slot) { return terms(row.trim(x(slot) - pivot, slot), slot); });
+      take_moments();
+    }
     const float variance = __fadd_rn(at_least(spread, 0.0f), eps);
-    return {estimate, correction, variance, rsqrtf(variance)};
+    return {pivot, excess, variance, rsqrtf(variance)};
   }
 };
 
@@ -61,14 +76,13 @@ struct MeanAndVariance::Gradient {
 
   template <class Row, class Source, class Incoming>
   static NORMKERN_DEVICE Gradient measure(Row& row, Source x, Incoming g, float eps) {
-    const float estimate = estimate_mean(row, x);
-    const auto totals = row.sum([&](Slot slot) {
-      const Values deviation = row.trim(x(slot) - estimate, slot), incoming = g(slot);
-      return Floats<4>{sum(deviation), dot(deviation, deviation), sum(incoming),
-                       dot(deviation, incoming)};
-    });
-    const auto statistics = from_deviations(row, estimate, totals.at[0], totals.at[1], eps);
-    const float along_centered = fmaf(-statistics.correction, totals.at[2], totals.at[3]);
+    Floats<4> totals;
+    const auto statistics =
+        about_a_near_pivot(row, x, eps, totals, [&](const Values& d, Slot slot) {
+          const Values incoming = g(slot);
+          return Floats<4>{sum(d), dot(d, d), sum(incoming), dot(d, incoming)};
+        });
+    const float along_centered = fmaf(-statistics.excess, totals.at[2], totals.at[3]);
     return {statistics, divide(totals.at[2], row.width(), row.inverse_width()),
             along_centered * row.inverse_width() * statistics.rstd};
   }

@@ -8,10 +8,9 @@ template <class T>
 struct Identity {
   Operand input;
 
-  template <class Row, class Store>
-  NORMKERN_DEVICE void operator()(Row& row, Store store) const {
-    const auto x = row.template load<T>(input);
-    store([&](Slot slot) { return unpack(x(slot)); });
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [&row, x = row.template read<T>(input)](auto store) { store(row.hold(x)); };
   }
 };
 

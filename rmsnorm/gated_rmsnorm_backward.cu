@@ -4,7 +4,8 @@
 
 namespace normkern {
 
-void gated_rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace, Stream stream) {
+void gated_rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape,
+                            const Workspace& workspace, Stream stream) {
   run_norm_backward<RootMeanSquare, kGate>(args, shape, workspace, stream);
 }
 

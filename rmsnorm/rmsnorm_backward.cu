@@ -4,7 +4,8 @@
 
 namespace normkern {
 
-void rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace, Stream stream) {
+void rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace,
+                      Stream stream) {
   run_norm_backward<RootMeanSquare, kResidual>(args, shape, workspace, stream);
 }
 

@@ -12,7 +12,12 @@ struct RootMeanSquare {
   float variance;  // With eps.
   float rstd;
 
-  NORMKERN_DEVICE Values center(const Values& x) const { return x; }
+  NORMKERN_DEVICE Values normalized(const Values& x) const { return x * rstd; }
+  NORMKERN_DEVICE Values scaled(const Values& x, const Values& w) const { return x * w * rstd; }
+
+  NORMKERN_DEVICE Values affine(const Values& x, const Values& w, const Values& bias) const {
+    return multiply_add(x * w, rstd, bias);
+  }
 
   template <class Row, class Source>
   static NORMKERN_DEVICE RootMeanSquare measure(Row& row, Source x, float eps) {

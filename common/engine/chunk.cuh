@@ -82,7 +82,8 @@ NORMKERN_DEVICE Chunk<Any> as_any(const Values& values) { return bit_cast<Chunk<
 template <class T>
 NORMKERN_DEVICE Chunk<T> pack(const Values& values, DType dtype = DType::kFloat32) {
   if constexpr (std::is_same_v<T, Any>) {
-    return with_type(dtype, [&](auto type) { return as_any(unpack(pack<decltype(type)>(values))); });
+    return with_type(dtype,
+                     [&](auto type) { return as_any(unpack(pack<decltype(type)>(values))); });
   } else if constexpr (std::is_same_v<T, float>) {
     return bit_cast<Chunk<float>>(values);
   } else {
@@ -98,22 +99,63 @@ NORMKERN_DEVICE Chunk<T> pack(const Values& values, DType dtype = DType::kFloat3
   }
 }
 
+// The same for a result that is packed already, which costs nothing if the type is the same.
+template <class T, class From>
+NORMKERN_DEVICE Chunk<T> pack(const Chunk<From>& chunk, DType dtype = DType::kFloat32) {
+  if constexpr (std::is_same_v<T, From> && !std::is_same_v<T, Any>) {
+    return chunk;
+  } else {
+    return pack<T>(unpack(chunk), dtype);
+  }
+}
+
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+
+// T(a * b). A 16-bit product is exact in fp32, so the packed instruction gives the same bits.
+template <class T>
+NORMKERN_DEVICE Chunk<T> operator*(Chunk<T> a, const Chunk<T>& b) {
+  if constexpr (kIs16Bit<T>) {
+#pragma unroll
+    for (int i = 0; i < Chunk<T>::kWords; ++i) {
+      a.words[i] = bit_cast<uint32_t>(
+          __hmul2_rn(bit_cast<PairOf<T>>(a.words[i]), bit_cast<PairOf<T>>(b.words[i])));
+    }
+    return a;
+  } else {
+    return bit_cast<Chunk<T>>(unpack(a) * unpack(b));
+  }
+}
+
 template <class T>
 NORMKERN_DEVICE Values round_to(const Values& values, DType dtype) {
   return unpack(pack<T>(values, dtype));
+}
+
+// In each half of a word, the larger magnitude or a NaN. Its sign means nothing.
+template <class T>
+NORMKERN_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#else
+  return __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
+#endif
 }
 
 // The largest magnitude in a chunk, or a NaN if it holds one.
 template <class T>
 NORMKERN_DEVICE float amax(const Chunk<T>& chunk) {
   if constexpr (kIs16Bit<T>) {
-    using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-    Pair largest = __habs2(bit_cast<Pair>(chunk.words[0]));
-#pragma unroll
-    for (int i = 1; i < Chunk<T>::kWords; ++i) {
-      largest = __hmax2_nan(largest, __habs2(bit_cast<Pair>(chunk.words[i])));
-    }
-    return __low2float(__hmax2_nan(largest, __lowhigh2highlow(largest)));
+    const uint32_t* words = chunk.words;
+    const uint32_t pair = larger_halves<T>(larger_halves<T>(words[0], words[1]),
+                                           larger_halves<T>(words[2], words[3]));
+    Chunk<T> largest{{larger_halves<T>(pair, __byte_perm(pair, 0, 0x1032))}};
+    return __uint_as_float(__float_as_uint(unpack(largest).at[0]) & 0x7fffffff);
   } else {
     float largest = 0.0f;
 #pragma unroll

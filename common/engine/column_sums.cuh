@@ -8,33 +8,43 @@
 
 namespace normkern {
 
-// `[row groups, width]` in fp32, each row padded to whole chunks. Null if nobody wants the sums.
+// Rows of fp32, each padded to whole chunks. Null if nobody wants the sums.
 struct PartialSums {
   float* data = nullptr;
 
-  static NORMKERN_ANYWHERE int64_t floats(int64_t groups, int width) {
-    return groups * round_up(width, kChunk);
+  // Streamed teams add straight to memory, so each has a row. Others share their block's.
+  static int rows(const Plan& plan) {
+    return plan.row_groups * (plan.streamed ? plan.rows_per_block : 1);
+  }
+
+  static NORMKERN_ANYWHERE int64_t floats(int64_t rows, int width) {
+    return rows * round_up(width, kChunk);
   }
 };
 
 template <class RowType, int kThreads>
 class ColumnSums {
  public:
-  NORMKERN_DEVICE ColumnSums(const RowType& row, PartialSums partial)
-      : row_(row),
-        span_{reinterpret_cast<char*>(partial.data + PartialSums::floats(row.group(), row.width())),
-              partial.data ? row.width() : 0} {
-    if (RowType::kStreamed && wanted()) row.each([&](Slot slot) { save(slot, Values{}); });
+  NORMKERN_DEVICE ColumnSums(RowType& row, PartialSums partial) : row_(row) {
+    const int64_t own = RowType::kStreamed ? row.index() : row.group();
+    span_ = {reinterpret_cast<char*>(partial.data + PartialSums::floats(own, row.width())),
+             partial.data ? row.width() : 0};
+    if (RowType::kStreamed && wanted()) {
+      row.sweep([&] { row.each([&](Slot slot) { save(slot, Values{}); }); });
+    }
   }
 
-  NORMKERN_DEVICE bool wanted() const { return span_.width > 0; }
-
-  NORMKERN_DEVICE void add(Slot slot, const Values& terms) {
-    if constexpr (RowType::kStreamed) {
-      save(slot, unpack(Aligned::load<float>(span_, slot)) + terms);
-    } else {
-      sums_[slot.index] = sums_[slot.index] + terms;
-    }
+  // `step` takes a slot of the current tile and its sums so far, and returns the new ones.
+  template <class Step>
+  NORMKERN_DEVICE void add(Step step) {
+    if (!wanted() || !row_.exists()) return;
+    row_.each([&](Slot slot) {
+      if constexpr (RowType::kStreamed) {
+        save(slot, step(slot, unpack(Aligned::load<float>(span_, slot))));
+      } else {
+        sums_[slot.index] = step(slot, sums_[slot.index]);
+      }
+    });
   }
 
   // Every thread of the block must call this.
@@ -47,9 +57,11 @@ class ColumnSums {
   }
 
  private:
+  NORMKERN_DEVICE bool wanted() const { return span_.width > 0; }
+
   NORMKERN_DEVICE void save(Slot slot, const Values& values) const {
     if (slot.column < span_.width) {
-      store_whole(span_.data + bytes_before<float>(slot.column), pack<float>(values));
+      store_whole(address_of<float>(span_, slot), pack<float>(values));
     }
   }
 
@@ -63,14 +75,15 @@ class ColumnSums {
         passed[(row - kept) * blockDim.x + threadIdx.x] = bit_cast<Vectors<float>>(values);
       }
       __syncthreads();
-      if (row + kept < rows) values = values + bit_cast<Values>(passed[row * blockDim.x + threadIdx.x]);
+      if (row + kept < rows)
+        values = values + bit_cast<Values>(passed[row * blockDim.x + threadIdx.x]);
       __syncthreads();
     }
     return values;
   }
 
   const RowType& row_;
-  const Span span_;
+  Span span_;
   Values sums_[RowType::kSlots] = {};
 };
 
@@ -79,8 +92,8 @@ struct ColumnTotal {
   Operand result;  // One dense row.
 };
 
-// Adds up to two sets of partial sums, each of `groups` rows.
-void finish_column_sums(const ColumnTotal& first, const ColumnTotal& second, int groups,
+// Adds up to two sets of partial sums, each of `rows` rows.
+void finish_column_sums(const ColumnTotal& first, const ColumnTotal& second, int rows,
                         const Launcher& launch);
 
 }  // namespace normkern

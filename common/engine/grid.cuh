@@ -52,6 +52,7 @@ NORMKERN_DEVICE int team_lane() { return threadIdx.x % kWarp; }
 struct Slot {
   int index;
   int column;
+  int offset;  // Columns since the thread's first slot. Kept apart, it folds into the instruction.
 };
 
 // A Tiling, for the compiler.
@@ -59,6 +60,7 @@ template <Team kTeamKind, int kSlotCount>
 struct Tiles {
   static constexpr Team kTeam = kTeamKind;
   static constexpr int kSlots = kSlotCount;
+  static_assert(kTeam == Team::kLanes || kSlots != 3, "only the top of the tree may be uneven");
 
   // The threads of a warp that share a row.
   static NORMKERN_DEVICE int lanes() {
@@ -68,7 +70,8 @@ struct Tiles {
 
   // A warp's slots follow one another along the row.
   static NORMKERN_DEVICE Slot slot(int first_column, int index) {
-    return {index, first_column + index * lanes() * kChunk};
+    const int offset = index * lanes() * kChunk;
+    return {index, first_column + offset, offset};
   }
 };
 
@@ -77,15 +80,12 @@ using Lanes = Tiles<Team::kLanes, kSlots>;
 template <int kSlots>
 using Warps = Tiles<Team::kWarps, kSlots>;
 template <int kSlots>
-using Blocks = Tiles<Team::kBlocks, kSlots>;
-template <int kSlots>
 using Flexible = Tiles<Team::kFlexible, kSlots>;
 
 // One row of one operand. Rows past the last, and absent operands, have width 0.
 struct Span {
   char* data;
   int width;
-  bool once = false;
 };
 
 }  // namespace normkern

@@ -3,12 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#ifndef NK_PIN
-#define NK_PIN 1
-#endif
-#ifndef NK_HINT
-#define NK_HINT 0
-#endif
 #define NORMKERN_DEVICE __device__ __forceinline__
 
 namespace normkern {
@@ -30,18 +24,19 @@ NORMKERN_DEVICE void let_next_kernel_start() {
 // Has the compiler compute a global address here, once. Left alone, it moves the arithmetic into
 // the branch of each access, where it delays the access.
 NORMKERN_DEVICE char* computed_now(char* address) {
-#if defined(__CUDA_ARCH__) && NK_PIN
+#ifdef __CUDA_ARCH__
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
 #endif
   return address;
 }
 
-NORMKERN_DEVICE void prefetch_to_l2(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
+#ifdef __CUDACC__
+NORMKERN_DEVICE char* dynamic_shared_memory() {
+  extern __shared__ uint4 vectors[];
+  return reinterpret_cast<char*>(vectors);
 }
+#endif
 
 // Within one unit in the last place, in one instruction. Subnormal numbers count as zero.
 NORMKERN_DEVICE float approximate_reciprocal(float value) {

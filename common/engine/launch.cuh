@@ -1,6 +1,7 @@
-// Runs a program, a function of a Row, on every row.
+// Runs a program on every row.
 #pragma once
 
+#include <algorithm>
 #include <climits>
 #include <stdexcept>
 
@@ -9,26 +10,27 @@
 #include "common/engine/ragged.cuh"
 #include "common/engine/row.cuh"
 
-#ifndef NK_SIGNAL
-#define NK_SIGNAL 0
-#endif
-
 namespace normkern {
 
 template <class RowType, class Program>
 __global__ void __launch_bounds__(Program::kThreads)
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
-  if (NK_SIGNAL == 1) let_next_kernel_start();
   RowType row(grid);
+  // Opening finds addresses and touches no memory, so it overlaps the previous kernel.
+  const auto run = program.open(row);
+  row.fence();
   wait_for_previous_kernel();
-  if (NK_SIGNAL == 2) let_next_kernel_start();
-  program(row);
-  if (NK_SIGNAL == 0) let_next_kernel_start();
+  let_next_kernel_start();
+  run();
 }
 
-// The tiling for many wide rows of type T: it gives each thread 64 bytes to load at once.
+// Slots that give a thread 64 bytes of type T to load at once, which keeps DRAM busy even under
+// heavy arithmetic.
 template <class T>
-using Bulk = Blocks<64 / sizeof(Chunk<T>)>;
+constexpr int kFullSlots = 64 / sizeof(Chunk<T>);
+
+template <class T>
+using Bulk = Warps<kFullSlots<T>>;
 
 // One call's launch. Each method that returns a bool declines work that it cannot do, so an op
 // lists its kernels with ||, fastest first.
@@ -51,12 +53,13 @@ struct Launcher {
 
   template <class Program>
   bool streamed_rows(Program program) const {
-    return run<Row<Ragged, Warps<1>, true>>(program, plan_streamed(work, Program::kThreads, device));
+    return run<Row<Ragged, Flexible<1>, true>>(
+        program, plan_streamed(work, kThreadLimit<Ragged, Program>, device));
   }
 
   template <class... Parameters, class... Arguments>
   void kernel(void (*function)(Parameters...), dim3 blocks, dim3 threads, unsigned cluster_blocks,
-              const Arguments&... arguments) const {
+              size_t shared_bytes, const Arguments&... arguments) const {
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
     if (device.dependent_launch) {
@@ -68,15 +71,18 @@ struct Launcher {
       attributes[count++].val.clusterDim = {cluster_blocks, 1, 1};
     }
     const auto handle = static_cast<cudaStream_t>(stream.handle);
-    const cudaLaunchConfig_t config{blocks, threads, 0, handle, attributes, count};
+    const cudaLaunchConfig_t config{blocks, threads, shared_bytes, handle, attributes, count};
     check_cuda(cudaLaunchKernelEx(&config, function, arguments...));
   }
 
  private:
+  template <class Access, class Program>
+  static constexpr int kThreadLimit = std::min(Access::kThreads, Program::kThreads);
+
   template <class Access, class... Choices, class Program>
   bool resident(Program& program) const {
-    const std::optional<Plan> plan =
-        plan_resident(work, {{Choices::kTeam, Choices::kSlots}...}, Program::kThreads, device);
+    const std::optional<Plan> plan = plan_resident(work, {{Choices::kTeam, Choices::kSlots}...},
+                                                   kThreadLimit<Access, Program>, device);
     int index = 0;
     return plan && ((plan->choice == index++ && run<Row<Access, Choices>>(program, *plan)) || ...);
   }
@@ -86,8 +92,11 @@ struct Launcher {
     const int64_t blocks = plan.row_groups * plan.blocks_per_row;
     if (blocks > INT_MAX) throw std::invalid_argument("input has too many rows for one launch");
     program.prepare(plan);
+    const int shared_bytes = plan.threads * plan.rows_per_block *
+                             RowType::Access::template kStagingBytes<RowType::kSlots>;
     kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
-           plan.clustered ? plan.blocks_per_row : 1, Grid(shape, work, plan), program);
+           plan.clustered ? plan.blocks_per_row : 1, shared_bytes, Grid(shape, work, plan),
+           program);
     return true;
   }
 };
@@ -107,8 +116,14 @@ struct Pipeline : ProgramDefaults {
   Pipeline(const Op& op, const Store& store) : store(store), op(op) {}
 
   template <class RowType>
-  NORMKERN_DEVICE void operator()(RowType& row) const {
-    op(row, store.open(row));
+  NORMKERN_DEVICE auto open(RowType& row) const {
+    return [this, &row, compute = op.open(row), write = store.open(row)] {
+      if constexpr (Store::kPads) {
+        if (!row.exists()) store.pad(row);
+        if (!row.block_has_rows()) return;
+      }
+      compute(write());
+    };
   }
 };
 

@@ -1,3 +1,4 @@
+// The thresholds were measured on an H100, and scale with the number of multiprocessors.
 #include "common/engine/plan.h"
 
 #include <algorithm>
@@ -7,8 +8,14 @@
 namespace normkern {
 namespace {
 
-constexpr int kBlockThreads = 128;
-constexpr int kPartThreads = 256;
+// Smaller blocks are launched too slowly to keep up with DRAM.
+constexpr int kSmallBlock = 128;
+// A row that is split is split into blocks of this size, if a cluster has room for them.
+constexpr int kMediumBlock = 256;
+// Past this, too few blocks share a multiprocessor for one's loads to overlap another's stores.
+constexpr int kLargeBlock = 512;
+// Fewer lanes than this read less than two whole sectors at a time.
+constexpr int kFewestLanes = 4;
 
 int next_power_of_two(int value) {
   int power = 1;
@@ -16,64 +23,101 @@ int next_power_of_two(int value) {
   return power;
 }
 
-int64_t count_row_groups(const Workload& work, const Plan& plan, const DeviceLimits& device) {
-  const int64_t groups = ceil_div(work.rows, plan.rows_per_block);
-  if (!work.persistent) return groups;
-  return std::min<int64_t>(groups, std::max(device.multiprocessors / plan.blocks_per_row, 1));
+int threads_needed(const Workload& work, int slots) {
+  return std::max({ceil_div(work.width, kChunk * slots), work.group_width / kChunk, kFewestLanes});
+}
+
+// With few rows all work is in flight at once, and the time is that of the slowest thread.
+bool has_few_rows(const Workload& work, const DeviceLimits& device) {
+  const int64_t chunks = work.rows * ceil_div(work.width, kChunk);
+  return !work.persistent && chunks <= int64_t{device.multiprocessors} * kMaxThreads;
+}
+
+Plan with_row_groups(Plan plan, const Workload& work, const DeviceLimits& device) {
+  plan.row_groups = ceil_div(work.rows, plan.rows_per_block);
+  if (work.persistent) {
+    const int resident = std::max(device.multiprocessors / plan.blocks_per_row, 1);
+    plan.row_groups = std::min<int64_t>(plan.row_groups, resident);
+  }
+  return plan;
+}
+
+// Spreads a team over blocks of about `threads`, or over the smallest that a cluster allows.
+std::optional<Plan> split(const Workload& work, int team, int threads, int max_threads,
+                          const DeviceLimits& device) {
+  Plan plan;
+  plan.clustered = work.reduces;
+  plan.threads = work.reduces
+                     ? std::max(threads, next_power_of_two(ceil_div(team, device.cluster_blocks)))
+                     : round_up(ceil_div(team, ceil_div(team, threads)), kWarp);
+  plan.blocks_per_row = ceil_div(team, plan.threads);
+  if (plan.threads > max_threads || plan.blocks_per_row == 1) return std::nullopt;
+  return plan;
 }
 
 std::optional<Plan> lay_out(const Workload& work, Tiling tiling, int max_threads,
                             const DeviceLimits& device) {
-  const int needed =
-      std::max(ceil_div(work.width, kChunk * tiling.slots), work.group_width / kChunk);
+  const int needed = threads_needed(work, tiling.slots);
   if (tiling.team == Team::kLanes && needed > kWarp) return std::nullopt;
-  const bool whole_warps = tiling.team == Team::kWarps || tiling.team == Team::kBlocks;
-  const int team =
-      needed > kWarp || whole_warps ? round_up(needed, kWarp) : next_power_of_two(needed);
+  const bool whole_warps = tiling.team == Team::kWarps || needed > kWarp;
+  const int team = whole_warps ? round_up(needed, kWarp) : next_power_of_two(needed);
+
+  int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
+  if (work.persistent) {
+    whole_up_to = part = max_threads;
+  } else if (has_few_rows(work, device)) {
+    whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
+    part = kSmallBlock;
+  }
+  if (team > whole_up_to) {
+    if (const auto plan = split(work, team, part, max_threads, device)) return plan;
+  }
+  if (team > max_threads) return std::nullopt;
 
   Plan plan;
   plan.threads = team;
-  if (!work.reduces && team > kPartThreads) {
-    plan.blocks_per_row = ceil_div(team, kPartThreads);
-    plan.threads = round_up(ceil_div(team, plan.blocks_per_row), kWarp);
-  } else if (team > max_threads) {
-    plan.threads = std::max(work.persistent ? max_threads : kPartThreads,
-                            next_power_of_two(ceil_div(team, device.cluster_blocks)));
-    if (tiling.team == Team::kWarps || plan.threads > max_threads) return std::nullopt;
-    plan.blocks_per_row = ceil_div(team, plan.threads);
-    plan.clustered = true;
-  } else {
-    plan.rows_per_block = std::max((work.persistent ? max_threads : kBlockThreads) / team, 1);
-  }
-  plan.row_groups = count_row_groups(work, plan, device);
+  plan.rows_per_block = std::max((work.persistent ? max_threads : kSmallBlock) / team, 1);
   return plan;
+}
+
+// Lower is faster.
+int64_t cost(const Workload& work, int slots, const Plan& plan, const DeviceLimits& device) {
+  // Every thread has a fixed amount of work, worth about this many chunks.
+  constexpr int kOverhead = 2;
+  if (has_few_rows(work, device)) {
+    const int64_t blocks = ceil_div(work.rows, plan.rows_per_block) * plan.blocks_per_row;
+    const int64_t sharing = ceil_div(blocks, device.multiprocessors) * plan.rows_per_block;
+    return std::max<int64_t>(sharing * plan.threads, kSmallBlock) * (slots + kOverhead);
+  }
+  // Light arithmetic hides that work, and what counts is how many slots hold nothing.
+  const int team = plan.threads * plan.blocks_per_row;
+  return team * (slots + (work.light && team <= kMediumBlock ? 0 : kOverhead));
 }
 
 }  // namespace
 
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
                                   int max_threads, const DeviceLimits& device) {
-  const int64_t chunks = work.rows * ceil_div(work.width, kChunk);
-  const bool few_rows = chunks <= int64_t{device.multiprocessors} * 1024;
-  std::optional<Plan> last;
-  int choice = 0;
+  std::optional<Plan> best;
+  int64_t lowest = INT64_MAX;
   for (const Tiling& tiling : choices) {
-    if (auto plan = lay_out(work, tiling, max_threads, device)) {
-      plan->choice = choice;
-      const int team = plan->threads * plan->blocks_per_row;
-      if (team <= 16 || (few_rows && (team <= max_threads / 2 || !work.reduces))) return plan;
-      last = plan;
+    const std::optional<Plan> plan = lay_out(work, tiling, max_threads, device);
+    if (!plan) continue;
+    if (const int64_t estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
+      lowest = estimate;
+      best = with_row_groups(*plan, work, device);
+      best->choice = &tiling - choices.begin();
     }
-    ++choice;
   }
-  return last;
+  return best;
 }
 
 Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device) {
   Plan plan;
-  plan.threads = max_threads;
-  plan.row_groups = count_row_groups(work, plan, device);
-  return plan;
+  plan.streamed = true;
+  plan.threads = std::min(next_power_of_two(threads_needed(work, 1)), max_threads);
+  plan.rows_per_block = std::max(kSmallBlock / plan.threads, 1);
+  return with_row_groups(plan, work, device);
 }
 
 }  // namespace normkern

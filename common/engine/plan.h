@@ -28,15 +28,15 @@ struct Workload {
   int width = 0;
   bool reduces = false;     // Whether a row's threads must meet.
   int group_width = 1;      // Columns that share a scale, and so must lie in one warp.
+  bool light = false;       // Whether the arithmetic is as little as a plain RMSNorm's.
   bool persistent = false;  // Whether a few blocks should loop over the rows.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.
 enum class Team {
   kLanes,     // Up to one warp.
-  kWarps,     // Whole warps, which can meet only within one block.
-  kBlocks,    // Whole warps, which can also meet across a cluster.
-  kFlexible,  // Any of these.
+  kWarps,     // Whole warps, in one block or several.
+  kFlexible,  // Either.
 };
 
 struct Tiling {
@@ -46,20 +46,21 @@ struct Tiling {
 
 // A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
 struct Plan {
-  int choice = 0;  // The index of the tiling.
+  int choice = 0;   // The index of the tiling.
   int threads = 1;  // A power of two, or a multiple of a warp.
   int rows_per_block = 1;
   int blocks_per_row = 1;
   bool clustered = false;
+  bool streamed = false;
   int64_t row_groups = 0;  // The grid has `row_groups * blocks_per_row` blocks.
 };
 
 // The fastest plan that keeps each row in registers, with one of the tilings that a kernel is
-// compiled for. There is none if the rows are too wide.
+// compiled for; the earlier wins a tie. There is none if the rows are too wide.
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
                                   int max_threads, const DeviceLimits& device);
 
-// A plan for rows of any width, in which one block walks along a row once for each pass.
+// A plan for rows of any width, in which one team walks along a row once for each pass.
 Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device);
 
 }  // namespace normkern

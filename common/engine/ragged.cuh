@@ -1,68 +1,47 @@
 // Access to rows of any width at any address.
 //
 // A thread has the same columns as it would in an aligned row, which keeps the results the same.
-// Memory is still touched in aligned vectors, and the bytes are shifted in registers.
 #pragma once
 
 #include "common/engine/aligned.cuh"
 
-#ifndef NK_PIECE
-#define NK_PIECE 4
-#endif
-
 namespace normkern {
 
-// Moves `bytes`, fewer than kLimit words' worth, towards the start of `words`.
-template <int kLimit, int kWords>
-NORMKERN_DEVICE void shift_down(uint32_t (&words)[kWords], int bytes) {
-#pragma unroll
-  for (int step = kLimit / 2; step > 0; step /= 2) {
-#pragma unroll
-    for (int i = 0; i + step < kWords; ++i) words[i] = bytes & 4 * step ? words[i + step] : words[i];
-  }
-#pragma unroll
-  for (int i = 0; i + 1 < kWords; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
-}
-
-// The same, towards the end.
-template <int kLimit, int kWords>
-NORMKERN_DEVICE void shift_up(uint32_t (&words)[kWords], int bytes) {
-#pragma unroll
-  for (int step = kLimit / 2; step > 0; step /= 2) {
-#pragma unroll
-    for (int i = kWords - 1; i >= step; --i) words[i] = bytes & 4 * step ? words[i - step] : words[i];
-  }
-#pragma unroll
-  for (int i = kWords - 1; i > 0; --i) words[i] = __funnelshift_l(words[i - 1], words[i], 8 * bytes);
-}
-
-// Stores those of the kBytes at kOffset that `mask` has a bit for, in the fewest aligned pieces.
-template <class T, int kOffset, int kBytes>
-NORMKERN_DEVICE void store_masked(char* address, const Chunk<T>& chunk, uint32_t mask) {
-  constexpr uint32_t kAll = (uint64_t{1} << kBytes) - 1 << kOffset;
-  bool whole = false;
-  if constexpr (kBytes < sizeof(chunk)) {
-    whole = (mask & kAll) == kAll;
-    using Small = std::conditional_t<kBytes == 1, uint8_t, uint16_t>;
-    using Piece = std::conditional_t<(kBytes < 4), Small, Vector<(kBytes + 3) / 4>>;
-    Piece piece;
-    memcpy(&piece, reinterpret_cast<const char*>(&chunk) + kOffset, kBytes);
-    if (whole) *reinterpret_cast<Piece*>(address + kOffset) = piece;
-  }
-  if constexpr (kBytes > 1 && 8 * kBytes > kBitsOf<T>) {
-    if (whole) mask = 0;
-    store_masked<T, kOffset, kBytes / 2>(address, chunk, mask);
-    store_masked<T, kOffset + kBytes / 2, kBytes / 2>(address, chunk, mask);
-  }
-}
-
-// Stores bytes [begin, end) of a chunk. Not inlined, as only the ends of a warp's run need it.
+// A 16-bit chunk that may start in the middle of a word. It is shifted when it is first used, so
+// that nothing waits for one load before the next is issued.
 template <class T>
-__device__ __noinline__ void store_part(char* address, Chunk<T> chunk, int begin, int end) {
-  store_masked<T, 0, sizeof(chunk)>(address, chunk, (uint64_t{1} << end) - (uint64_t{1} << begin));
+struct Skewed {
+  uint32_t words[Chunk<T>::kWords + 1];
+  unsigned bits;
+
+  NORMKERN_DEVICE operator Chunk<T>() const {
+    Chunk<T> chunk;
+#pragma unroll
+    for (int i = 0; i < Chunk<T>::kWords; ++i) {
+      chunk.words[i] = kIs16Bit<T> ? __funnelshift_r(words[i], words[i + 1], bits) : words[i];
+    }
+    return chunk;
+  }
+};
+
+template <class T>
+NORMKERN_DEVICE Values unpack(const Skewed<T>& chunk) {
+  return unpack(Chunk<T>(chunk));
+}
+
+template <class T, class From>
+NORMKERN_DEVICE Chunk<T> pack(const Skewed<From>& chunk, DType dtype = DType::kFloat32) {
+  return pack<T>(Chunk<From>(chunk), dtype);
 }
 
 struct Ragged {
+  // Stores pass through shared memory, and that limits the size of a block.
+  static constexpr int kThreads = 512;
+
+  // For each thread: its chunks in fp32 or 16 bits, and room to keep teams on different banks.
+  template <int kSlots>
+  static constexpr int kStagingBytes = (kSlots == 1 ? 32 : 64) + 16;
+
   template <class T>
   static NORMKERN_DEVICE Chunk<T> trim(Chunk<T> chunk, Slot slot, int width) {
     const int live_bits = (width - slot.column) * kBitsOf<T>;
@@ -73,66 +52,84 @@ struct Ragged {
     return chunk;
   }
 
-  // Reads only vectors that hold a byte of the row, so never from a page that the row is not on.
   template <class T>
-  static NORMKERN_DEVICE Chunk<T> load(Span span, Slot slot) {
-    constexpr int kStep = NK_PIECE;
-    constexpr int kWords = Chunk<T>::kWords;
-    const int skew = reinterpret_cast<uintptr_t>(span.data) % (4 * kStep);
-    const char* first = span.data - skew + bytes_before<T>(slot.column);
-    const int live = min(span.width - slot.column, kChunk);
-    const int needed = live > 0 ? skew + bytes_before<T>(live) : 0;
-
-    uint32_t words[kWords + kStep];
-#pragma unroll
-    for (int i = 0; i <= kWords; i += kStep) {
-      Vector<kStep> vector{};
-      if (4 * i < needed) vector = *reinterpret_cast<const Vector<kStep>*>(first + 4 * i);
-      memcpy(words + i, &vector, sizeof(vector));
-    }
-    shift_down<kStep>(words, skew & -(kBitsOf<T> / 8));
-    Chunk<T> chunk;
-    memcpy(&chunk, words, sizeof(chunk));
-    return trim(chunk, slot, span.width);
+  static NORMKERN_DEVICE float live_amax(const Chunk<T>& chunk, Slot slot, int width) {
+    return amax(trim(chunk, slot, width));
   }
 
-  // Each lane completes an aligned vector with the last bytes of its left neighbour's chunk.
-  template <class T, class Tiles, class Source>
-  static NORMKERN_DEVICE void store(Span span, int first_column, Source source) {
+  // Word by word. Neighbouring lanes share the cache lines, so DRAM is still read once.
+  template <class T>
+  static NORMKERN_DEVICE Skewed<T> load(Span span, Slot slot) {
     constexpr int kWords = Chunk<T>::kWords;
-    constexpr int kBytes = sizeof(Chunk<T>);
-    constexpr int kSlots = Tiles::kSlots;
-    const int skew = reinterpret_cast<uintptr_t>(span.data) % kBytes;
-    const int run_start = first_column - team_lane() * kChunk;
-    const int run_begin = bytes_before<T>(run_start);
-    const int run_end = bytes_before<T>(min(Tiles::slot(run_start, kSlots).column, span.width));
-    const bool last_lane = team_lane() == Tiles::lanes() - 1;
+    const int skew = kIs16Bit<T> ? reinterpret_cast<uintptr_t>(span.data) & 2 : 0;
+    const char* const first = address_of<T>(span, slot) - skew;
+    const auto* const words = reinterpret_cast<const uint32_t*>(first);
 
-    Chunk<T> previous{};
+    Skewed<T> chunk{{}, 8u * skew};
+    if (slot.column + kChunk <= span.width) {
 #pragma unroll
-    for (int index = 0; index <= kSlots; ++index) {  // One more, for what the last lane has left.
-      const Slot slot = Tiles::slot(first_column, index);
-      Chunk<T> chunk{};
-      if (index < kSlots) chunk = source(slot);
-
-      uint32_t words[2 * kWords];
+      for (int i = 0; i < kWords; ++i) chunk.words[i] = words[i];
+      if (skew != 0) chunk.words[kWords] = *reinterpret_cast<const uint16_t*>(words + kWords);
+    } else if (slot.column < span.width) {
+      const int bytes = skew + bytes_before<T>(span.width - slot.column);
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        const uint32_t passed_on = last_lane ? previous.words[i] : chunk.words[i];
-        words[i] = __shfl_sync(~0u, passed_on, team_lane() + Tiles::lanes() - 1, Tiles::lanes());
-        words[kWords + i] = chunk.words[i];
+        if (4 * i + 4 <= bytes) chunk.words[i] = words[i];
+        if (kIs16Bit<T> && 4 * i + 2 == bytes) {
+          chunk.words[i] = *reinterpret_cast<const uint16_t*>(words + i);
+        }
       }
-      previous = chunk;
-      shift_up<kWords>(words, skew & -ceil_div(kBitsOf<T>, 8));
-      memcpy(&chunk, words + kWords, kBytes);
+    }
+    return chunk;
+  }
 
-      const int offset = bytes_before<T>(slot.column) - skew;
-      const int begin = max(run_begin - offset, 0), end = min(run_end - offset, kBytes);
-      if (end - begin == kBytes) {
-        store_whole(span.data + offset, chunk);
-      } else if (begin < end) {
-        store_part(span.data + offset, chunk, begin, end);
+  // Small stores to global memory are slow. So the lanes lay their run of the row out in shared
+  // memory, and write it from there in aligned vectors, with single elements only at its two ends.
+  template <class T, class Tiles, class Source>
+  static NORMKERN_DEVICE void store(Span span, int first_column, Source source) {
+    constexpr int kThreadBytes = Tiles::kSlots * sizeof(Chunk<T>);
+    static_assert(kThreadBytes + 16 <= kStagingBytes<Tiles::kSlots>);
+    const int lane = team_lane(), lanes = Tiles::lanes();
+    const int first_thread = threadIdx.y * blockDim.x + threadIdx.x - lane;
+    char* const staged = dynamic_shared_memory() + first_thread * kStagingBytes<Tiles::kSlots>;
+
+    __syncwarp();  // An earlier store may still be reading.
+#pragma unroll
+    for (int index = 0; index < Tiles::kSlots; ++index) {
+      store_whole(staged + (index * lanes + lane) * sizeof(Chunk<T>),
+                  source(Tiles::slot(first_column, index)));
+    }
+    __syncwarp();
+
+    const int run_start = first_column - lane * kChunk;
+    char* const run = span.data + bytes_before<T>(run_start);
+    const int bytes = min(bytes_before<T>(max(span.width - run_start, 0)), lanes * kThreadBytes);
+    const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(run) % 16), bytes);
+    const int middle = (bytes - head) & ~15;
+
+#pragma unroll
+    for (int index = 0; index < ceil_div(kThreadBytes, 16); ++index) {
+      const int offset = 16 * (index * lanes + lane);
+      if (offset < middle) {
+        const auto* const words = reinterpret_cast<const uint32_t*>(staged + (head & ~3) + offset);
+        Vector<4> vector;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          vector.words[i] =
+              kBitsOf<T> < 32 ? __funnelshift_r(words[i], words[i + 1], 8 * head) : words[i];
+        }
+        *reinterpret_cast<Vector<4>*>(run + head + offset) = vector;
       }
+    }
+
+    using Element = std::conditional_t<kBitsOf<T> == 32, uint32_t,
+                                       std::conditional_t<kBitsOf<T> == 16, uint16_t, uint8_t>>;
+    constexpr int kSize = sizeof(Element);
+#pragma unroll 1
+    for (int end = lane * kSize; end < bytes - middle; end += lanes * kSize) {
+      const int offset = end < head ? end : end + middle;
+      *reinterpret_cast<Element*>(run + offset) =
+          *reinterpret_cast<const Element*>(staged + offset);
     }
   }
 };

@@ -23,10 +23,10 @@ struct Largest {
 
 // Over each aligned run of `lanes` lanes, at most kMost. It has no branch, so that the shuffles of
 // several values overlap.
-template <int kMost, class Combine>
+template <int kMost, int kFirstDistance = 1, class Combine>
 NORMKERN_DEVICE float across_lanes(float value, Combine combine, int lanes = kMost) {
 #pragma unroll
-  for (int distance = 1; distance < kMost; distance *= 2) {
+  for (int distance = kFirstDistance; distance < kMost; distance *= 2) {
     const float other = __shfl_xor_sync(~0u, value, distance);
     value = combine(value, distance < lanes ? other : 0.0f);
   }
@@ -38,8 +38,62 @@ NORMKERN_DEVICE Floats<kTotals> in_pairs(const Floats<kTotals>* terms, Combine c
   if constexpr (kCount == 1) {
     return terms[0];
   } else {
-    return map(combine, in_pairs<kCount / 2>(terms, combine),
-               in_pairs<kCount / 2>(terms + kCount / 2, combine));
+    constexpr int kFirst = kCount == 3 ? 2 : kCount / 2;
+    return map(combine, in_pairs<kFirst>(terms, combine),
+               in_pairs<kCount - kFirst>(terms + kFirst, combine));
+  }
+}
+
+// `across_lanes` for kCount values with about as many shuffles in all: at every step a lane keeps
+// half of its values and hands over the rest. Lane i gets total i % kCount.
+template <int kMost, int kDistance = 1, int kCount, class Combine>
+NORMKERN_DEVICE float scattered(const Floats<kCount>& values, Combine combine, int lanes = kMost) {
+  if constexpr (kCount == 1) {
+    return across_lanes<kMost, kDistance>(values.at[0], combine, lanes);
+  } else {
+    const bool upper = threadIdx.x & kDistance;
+    Floats<kCount / 2> kept;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float even = values.at[2 * i], odd = values.at[2 * i + 1];
+      kept.at[i] = combine(upper ? odd : even, __shfl_xor_sync(~0u, upper ? even : odd, kDistance));
+    }
+    return scattered<kMost, 2 * kDistance>(kept, combine, lanes);
+  }
+}
+
+// The totals of a team's lanes and slots, in each of those lanes.
+template <class Tiles, int kTotals, int kSlots, class Combine>
+NORMKERN_DEVICE Floats<kTotals> within_warp(const Floats<kTotals> (&of_slots)[kSlots],
+                                            Combine combine) {
+  if constexpr (std::is_same_v<Combine, Largest>) {
+    // A maximum does not depend on its order, so it takes the cheapest.
+    return map([&](float value) { return across_lanes<kWarp>(value, combine, Tiles::lanes()); },
+               in_pairs<kSlots>(of_slots, combine));
+  } else if constexpr (Tiles::kTeam == Team::kWarps && kTotals * kSlots >= 4) {
+    Floats<kTotals * kSlots> all;
+#pragma unroll
+    for (int i = 0; i < kTotals * kSlots; ++i) all.at[i] = of_slots[i % kSlots].at[i / kSlots];
+    const float own = across_lanes<kSlots>(scattered<kWarp>(all, combine), combine);
+    Floats<kTotals> totals;
+#pragma unroll
+    for (int i = 0; i < kTotals; ++i) {
+      totals.at[i] = kTotals == 1 ? own : __shfl_sync(~0u, own, i * kSlots, kWarp);
+    }
+    return totals;
+  } else {
+    Floats<kTotals> sums[kSlots];
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) sums[i] = of_slots[i];
+#pragma unroll
+    for (int distance = 1; distance < kWarp && distance < Tiles::lanes(); distance *= 2) {
+      const auto step = [&](float sum) {
+        return combine(sum, __shfl_xor_sync(~0u, sum, distance));
+      };
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) sums[i] = map(step, sums[i]);
+    }
+    return in_pairs<kSlots>(sums, combine);
   }
 }
 
@@ -48,8 +102,7 @@ template <Team kTeam>
 class Exchange {
  public:
   NORMKERN_DEVICE Exchange(const Grid& grid, int part)
-      : blocks_(kTeam == Team::kLanes || kTeam == Team::kWarps ? 1 : grid.cluster_blocks),
-        part_(part) {
+      : blocks_(kTeam == Team::kLanes ? 1 : grid.cluster_blocks), part_(part) {
     if (blocks_ == 1) return;
     if (threadIdx.x < 2) cluster::open(mailboxes() + threadIdx.x);
     cluster::announce_open();
@@ -145,18 +198,18 @@ class Exchange {
 
 // Continues the tree over tiles that arrive one at a time. It works like a binary counter: a level
 // holds a total while that bit of the count is set.
-template <int kTotals, class Combine>
+template <class Totals, class Combine>
 class TileTree {
  public:
-  NORMKERN_DEVICE void add(Floats<kTotals> totals) {
+  NORMKERN_DEVICE void add(Totals totals) {
     int level = 0;
     for (; count_ >> level & 1; ++level) totals = map(Combine{}, waiting_[level], totals);
     waiting_[level] = totals;
     ++count_;
   }
 
-  NORMKERN_DEVICE Floats<kTotals> total() const {
-    Floats<kTotals> totals{};
+  NORMKERN_DEVICE Totals total() const {
+    Totals totals{};
     for (int level = 0; count_ >> level != 0; ++level) {
       if (count_ >> level & 1) totals = map(Combine{}, waiting_[level], totals);
     }
@@ -167,7 +220,7 @@ class TileTree {
   static constexpr int kLevels = 18;
   static_assert(kMaxWidth / (kWarp * kChunk) < 1 << kLevels);
 
-  Floats<kTotals> waiting_[kLevels];
+  Totals waiting_[kLevels];
   int count_ = 0;
 };
 

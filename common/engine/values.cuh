@@ -73,6 +73,12 @@ NORMKERN_DEVICE float divide(float a, float b, float reciprocal) {
   return fmaf(fmaf(-b, quotient, a), reciprocal, quotient);
 }
 
+// 1 / value, as __frcp_rn gives it for a value whose reciprocal is normal too, but with no branch.
+NORMKERN_DEVICE float reciprocal_of_normal(float value) {
+  const float estimate = approximate_reciprocal(value);
+  return fmaf(fmaf(-value, estimate, 1.0f), estimate, estimate);
+}
+
 // Unlike fminf and fmaxf, these keep a NaN.
 NORMKERN_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 NORMKERN_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }

@@ -17,18 +17,19 @@ namespace normkern {
 struct E2M1 {
   static constexpr float kLargest = 6.0f;
 
-  // Eight codes, the first in the lowest nibble.
-  static NORMKERN_ANYWHERE uint32_t encode_in_software(const Values& values) {
+  // The codes of `values * multiplier`, the first in the lowest nibble.
+  static NORMKERN_ANYWHERE uint32_t encode_in_software(const Values& values, float multiplier) {
     uint32_t magnitudes = 0, signs = 0;
 #pragma unroll
     for (int i = kChunk - 1; i >= 0; --i) {
-      // As a function of the magnitude, the code is the lowest of three lines, one for each
-      // spacing of the values. Adding 2^23 rounds each to an integer, in the low bits.
-      const float a = fabsf(values.at[i]);
-      const int32_t halves = bit_cast<int32_t>(fmaf(a, 2.0f, kShift));
-      const int32_t ones = bit_cast<int32_t>(a + (kShift + 2.0f));
-      const int32_t twos = bit_cast<int32_t>(saturate(fmaf(a, 0.5f, -2.0f)) + (kShift + 6.0f));
-      magnitudes = 16 * magnitudes + min(min(halves, ones), twos);
+      // As a function of the magnitude a, the code is the lowest of three lines, rounded: 2a up to
+      // 2, a + 2 up to 4, and one that steps from 6 to 7 just past a = 5. Adding 2^23 does the
+      // rounding, and working with a / 8 lets the multiplication clamp for free.
+      const float eighth = saturate(fabsf(values.at[i]) * (multiplier * 0.125f));
+      const int32_t halves = bit_cast<int32_t>(fmaf(eighth, 16.0f, kShift));
+      const int32_t ones = bit_cast<int32_t>(fmaf(eighth, 8.0f, kShift + 2.0f));
+      const int32_t top = bit_cast<int32_t>(fmaf(eighth, kJustBelowFourFifths, kShift + 6.0f));
+      magnitudes = 16 * magnitudes + min(min(halves, ones), top);
       signs = signs << 4 | bit_cast<uint32_t>(values.at[i]) >> 28;
     }
     // The bits of the last two shifts have not left the word.
@@ -37,6 +38,7 @@ struct E2M1 {
 
  private:
   static constexpr float kShift = 0x1p23f;
+  static constexpr float kJustBelowFourFifths = 0x1.999998p-1f;
 
   static NORMKERN_ANYWHERE float saturate(float value) {
 #ifdef __CUDA_ARCH__
@@ -50,9 +52,11 @@ struct E2M1 {
 template <>
 constexpr int kBitsOf<E2M1> = 4;
 
-NORMKERN_DEVICE Chunk<E2M1> encode(E2M1, const Values& values) {
+// A multiplier that is zero or a NaN gives zeros.
+NORMKERN_DEVICE Chunk<E2M1> encode(E2M1, const Values& values, float multiplier) {
 #ifdef NORMKERN_HARDWARE_FP4
-  const float* v = values.at;
+  const Values scaled = values * multiplier;
+  const float* v = scaled.at;
   uint32_t word;
   asm("{ .reg .b8 a, b, c, d;\n"
       "  cvt.rn.satfinite.e2m1x2.f32 a, %2, %1;\n"
@@ -62,10 +66,10 @@ NORMKERN_DEVICE Chunk<E2M1> encode(E2M1, const Values& values) {
       "  mov.b32 %0, {a, b, c, d}; }"
       : "=r"(word)
       : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "f"(v[4]), "f"(v[5]), "f"(v[6]), "f"(v[7]));
-  return {{word}};
 #else
-  return {{E2M1::encode_in_software(values)}};
+  const uint32_t word = E2M1::encode_in_software(values, multiplier);
 #endif
+  return {{multiplier > 0.0f ? word : 0}};
 }
 
 }  // namespace normkern

@@ -40,15 +40,15 @@ struct E4M3 {
 template <>
 constexpr int kBitsOf<E4M3> = 8;
 
-NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Values& values) {
-  const float* v = values.at;
+NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Values& values, float multiplier) {
+  const Values scaled = values * multiplier;
+  const float* v = scaled.at;
   return {{__byte_perm(E4M3::encode_pair(v[0], v[1]), E4M3::encode_pair(v[2], v[3]), 0x5410),
            __byte_perm(E4M3::encode_pair(v[4], v[5]), E4M3::encode_pair(v[6], v[7]), 0x5410)}};
 }
 
-// Codes of e4m3fnuz mean half as much, and its NaN takes the place of -0.
-NORMKERN_DEVICE Chunk<E4M3> encode_fnuz(const Values& values) {
-  Chunk<E4M3> chunk = encode(E4M3{}, values * 2.0f);
+// The same codes in e4m3fnuz, where they mean half as much and NaN takes the place of -0.
+NORMKERN_DEVICE Chunk<E4M3> to_fnuz(Chunk<E4M3> chunk) {
 #pragma unroll
   for (uint32_t& word : chunk.words) {
     const uint32_t zeros = __vcmpeq4(word, 0x80808080), nans = __vcmpeq4(word, 0x7f7f7f7f);

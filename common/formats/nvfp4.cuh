@@ -11,32 +11,27 @@
 
 namespace normkern {
 
+// The floor keeps 1 / g / s finite for the smallest s, 2^-9.
+NORMKERN_DEVICE float nvfp4_scale(float amax, float divisor) {
+  return at_least(__fdiv_rn(amax, divisor), 0x1p-117f);
+}
+
 template <class Row, class Source>
-NORMKERN_DEVICE void store_nvfp4(Row& row, const Encoding& to, Source y, float given_scale) {
+NORMKERN_DEVICE void store_nvfp4(const Row& row, const Encoding& to, Source y, float global) {
   constexpr int kBlock = 16;
-  float global = given_scale;
-  if (!to.given_scale) {
-    // The floor keeps 1 / g / s finite for the smallest s, 2^-9.
-    global = at_least(__fdiv_rn(row_amax(row, y), to.divisor), 0x1p-117f);
-    if (row.is_leader() && row.exists()) to.scale[row.index()] = global;
-  }
   const float inverse = __frcp_rn(global);
   // From here on s saturates, so a larger amax would only risk an overflow.
   const float ceiling = fminf(E2M1::kLargest * E4M3::kLargest * global, FLT_MAX);
 
-  const BlockScales<kBlock> block_scales(row, to);
-  row.write(data_span<E2M1>(row, to), [&](Slot slot) {
-    const auto chunk = y(slot);
-    const float amax = at_most(group_amax<kBlock>(chunk), ceiling);
-    const float ideal = divide(amax, E2M1::kLargest, 1.0f / E2M1::kLargest);
+  const BlockScales block_scales(row, to, kBlock);
+  store_groups<E2M1, kBlock, kBlock>(row, to, y, kBlock, [&](Slot slot, float amax, bool writes) {
+    const float ideal = divide(at_most(amax, ceiling), E2M1::kLargest, 1.0f / E2M1::kLargest);
     const uint32_t code = E4M3::encode_pair(divide(ideal, global, inverse), 0.0f);
-    block_scales.write(slot, code);
-
+    if (writes) block_scales.write(slot, code);
+    if (code == 0 || code >= E4M3::kNan) return 0.0f;
     // With four significant bits in s, an approximate reciprocal is enough for `divide`.
     const float stored = E4M3::decode(code);
-    const float multiplier = divide(inverse, stored, approximate_reciprocal(stored));
-    const Chunk<E2M1> codes = encode(E2M1{}, unpack(chunk) * multiplier);
-    return code == 0 || code >= E4M3::kNan ? Chunk<E2M1>{} : codes;
+    return divide(inverse, stored, approximate_reciprocal(stored));
   });
 }
 

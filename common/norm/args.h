@@ -9,8 +9,9 @@ namespace normkern {
 
 struct NormOptions {
   float eps = 0.0f;
-  // Always added. An absent weight reads as zero, so it comes with an offset of one.
+  // An absent weight reads as zero, so it comes with an offset of one.
   float weight_offset = 1.0f;
+  bool has_offset = true;
   bool stepwise = false;
   bool sigmoid_gate = false;  // SiLU otherwise.
   bool gate_first = false;

@@ -3,10 +3,6 @@
 
 #include "common/norm/backward.cuh"
 
-#ifndef NK_BWD_SLOTS
-#define NK_BWD_SLOTS 2
-#endif
-
 namespace normkern {
 
 // `kForm` is kResidual or kGate: no norm has both.
@@ -15,28 +11,42 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
                        Stream stream) {
   Workload work{shape.rows, shape.width};
   work.reduces = work.persistent = true;
-  const bool aligned = all_aligned(args.rows, args.grad, args.weight, args.bias, args.gate,
-                                   args.grad_summed, args.grad_rows, args.grad_gate, args.grad_copy);
+  const bool aligned =
+      all_aligned(args.rows, args.grad, args.weight, args.bias, args.gate, args.grad_summed,
+                  args.grad_rows, args.grad_gate, args.grad_copy);
   const Launcher launch{shape, work, aligned, stream};
   ParameterSums sums{workspace, shape.width, {{}, args.grad_weight}, {{}, args.grad_bias}};
 
-  constexpr unsigned kUsual = (Statistics::kUsuallyBiased ? kBias : 0) | kForm;
-  const auto try_aligned = [&](auto rows_type, auto grad_type) {
-    using Program = NormBackward<Statistics, decltype(rows_type), decltype(grad_type), kUsual>;
-    return Program::accepts(args) && launch.aligned_rows<Flexible<NK_BWD_SLOTS>>(Program{args, &sums});
+  const auto try_kernel = [&](auto program, auto... tilings) {
+    program.args = args;
+    program.sums_on_host = &sums;
+    return program.accepts(args) && launch.aligned_rows<decltype(tilings)...>(program);
   };
   const auto try_typed = [&](auto type) {
-    // An fp32 residual under a 16-bit gradient is the one usual mixture.
-    if constexpr (kIs16Bit<decltype(type)> && kForm == kResidual) {
-      if (try_aligned(float{}, type)) return true;
+    using T = decltype(type);
+    constexpr unsigned kAll = kUsual<Statistics> | kForm;
+    if constexpr (kForm == kResidual && kIs16Bit<T>) {
+      // With four slots there are registers for a bias or a residual, but not for both.
+      constexpr unsigned kFew = Statistics::kUsuallyBiased ? kBias : kResidual;
+      // The mixtures are those of an fp32 residual, and of an fp32 result under autocast.
+      if (try_kernel(NormBackward<Statistics, T, T, kFew>{}, Lanes<4>{}, Bulk<T>{}) ||
+          try_kernel(NormBackward<Statistics, float, T, kAll>{}, Flexible<2>{}) ||
+          try_kernel(NormBackward<Statistics, T, float, kAll>{}, Flexible<2>{})) {
+        return true;
+      }
+      if constexpr (kFew == kAll)
+        return false;
+      else
+        return try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{});
+    } else {
+      return try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{});
     }
-    return try_aligned(type, type);
   };
+  const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
   const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};
-  with_type(args.grad.dtype, try_typed) || launch.ragged_rows<Flexible<2>>(general) ||
-      launch.streamed_rows(general);
+  with_type(narrower, try_typed) || launch.streamed_rows(general);
 
-  finish_column_sums(sums.weight, sums.bias, sums.groups, launch);
+  finish_column_sums(sums.weight, sums.bias, sums.rows, launch);
 }
 
 }  // namespace normkern

@@ -15,6 +15,9 @@ enum Feature : unsigned {
   kRmsOutput = 16,
 };
 
+template <class Statistics>
+constexpr unsigned kUsual = Statistics::kUsuallyBiased ? kBias : 0;
+
 // The operand, or one that the compiler knows to be absent.
 template <unsigned kFeatures, Feature kNeeded>
 NORMKERN_DEVICE Operand only_with(const Operand& operand) {

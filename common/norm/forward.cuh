@@ -1,13 +1,8 @@
 // The forward pass of every norm. `Statistics` is what tells RMSNorm from LayerNorm.
 #pragma once
 
-#include "common/engine/chunk.cuh"
-#include "common/engine/grid.cuh"
+#include "common/engine/row.cuh"
 #include "common/norm/features.cuh"
-
-#ifndef NK_EARLY
-#define NK_EARLY 2
-#endif
 
 namespace normkern {
 
@@ -26,99 +21,113 @@ struct Norm {
            holds<Parameter>(args.weight) && holds<Parameter>(args.bias);
   }
 
-  template <class Row, class Store>
-  NORMKERN_DEVICE void operator()(Row& row, Store store) const {
-    const auto input = row.template load<T>(args.input);
-    const auto residual = row.template load<Sum>(only_with<kFeatures, kResidual>(args.residual));
-    const auto gate = row.template load<T>(only_with<kFeatures, kGate>(args.gate));
-    const auto weight = parameter(row, args.weight);
-    const auto bias = parameter(row, only_with<kFeatures, kBias>(args.bias));
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return
+        [this, &row, input = row.template read<T>(args.input),
+         gate = row.template read<T>(only_with<kFeatures, kGate>(args.gate)),
+         weight = row.template read<Parameter>(args.weight),
+         bias = row.template read<Parameter>(only_with<kFeatures, kBias>(args.bias))](auto store) {
+          const auto held_input = row.hold(input);
+          const auto held_gate = row.hold(gate);
+          const auto held_weight = hold_if_small(row, weight);
+          const auto held_bias = hold_if_small(row, bias);
+          row.fence();
+          normalize(row, held_input, held_gate, held_weight, held_bias, store);
+        };
+  }
 
-    const auto rows = rows_to_normalize(row, input, residual, gate);
+ private:
+  template <class Row, class Input, class Parameters, class Store>
+  NORMKERN_DEVICE void normalize(Row& row, const Input& input, const Input& gate,
+                                 const Parameters& weight, const Parameters& bias,
+                                 Store store) const {
+    const NormOptions& options = args.options;
+    const auto rows = rows_to_normalize(row, input, gate);
     const auto x = [&](Slot slot) { return unpack(rows(slot)); };
-    const auto statistics = Statistics::measure(row, x, args.options.eps);
+    const auto statistics = Statistics::measure(row, x, options.eps);
     if (kFeatures & kRmsOutput && args.rms && row.is_leader() && row.exists()) {
       args.rms[row.index()] = sqrtf(statistics.variance);
     }
 
     store([&](Slot slot) {
-      const Values centered = statistics.center(x(slot));
-      const Values w = unpack(weight(slot)) + args.options.weight_offset;
+      const bool biased = kFeatures & kBias && args.bias;
+      Values y, w = unpack(weight(slot));
+      const Values b = unpack(bias(slot));
       // Whether eager code would hold the value in 16 bits: not once fp32 has promoted it.
-      bool narrow = args.options.stepwise && !promotes(args.weight);
-      Values y = args.options.stepwise
-                     ? round_if(true, centered * statistics.rstd) * round_if(narrow, w)
-                     : centered * w * statistics.rstd;
-      if (kFeatures & kBias && args.bias) {
-        y = round_if(narrow, y) + unpack(bias(slot));
+      bool narrow = options.stepwise && !promotes(args.weight);
+      if (options.has_offset) w = round_if(narrow, w + options.weight_offset);
+      if (options.stepwise) {
+        y = round_if(true, statistics.normalized(x(slot))) * w;
+        if (biased) y = round_if(narrow, y) + b;
         narrow &= !promotes(args.bias);
+      } else {
+        y = biased ? statistics.affine(x(slot), w, b) : statistics.scaled(x(slot), w);
       }
-      if (kFeatures & kGate && !args.options.gate_first) {
-        y = round_if(narrow, y) * gate_factor(unpack(gate(slot)), args.options);
+      if (kFeatures & kGate && !options.gate_first) {
+        y = round_if(narrow, y) * gate_factor(unpack(gate(slot)), options);
       }
       return y;
     });
   }
 
- private:
-  static NORMKERN_DEVICE bool promotes(const Operand& parameter) {
-    return !kIs16Bit<Parameter> && parameter && parameter.dtype == DType::kFloat32;
-  }
-
-  NORMKERN_DEVICE Values round_if(bool narrow, const Values& values) const {
-    return narrow ? round_to<T>(values, args.input.dtype) : values;
-  }
-
-  // With few slots the time is latency, so parameters are fetched along with the row. With many,
-  // the registers are better spent on more rows.
-  template <class Row>
-  static NORMKERN_DEVICE auto parameter(const Row& row, const Operand& operand) {
-    if constexpr (Row::kSlots * (kBitsOf<Parameter> / 16) <= NK_EARLY) {
-      return row.hold(row.template read<Parameter>(operand));
+  // Loading parameters along with the row hides their latency, unless they crowd it out of the
+  // registers. Then they are read as they are needed, mostly from L1.
+  template <class Row, class Source>
+  static NORMKERN_DEVICE auto hold_if_small(const Row& row, Source parameter) {
+    constexpr int kBytes = Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1);
+    if constexpr (kBytes <= 64) {
+      return row.hold(parameter);
     } else {
-      return row.template read<Parameter>(operand);
+      return parameter;
     }
   }
 
-  template <class Row, class Input, class Residual, class Gate>
-  NORMKERN_DEVICE auto rows_to_normalize(const Row& row, const Input& input,
-                                         const Residual& residual, const Gate& gate) const {
+  template <class Row, class Input>
+  NORMKERN_DEVICE auto rows_to_normalize(Row& row, const Input& input, const Input& gate) const {
     if constexpr (kFeatures & kGate) {
       return row.hold([&](Slot slot) {
         const Values x = unpack(input(slot));
         if (!args.options.gate_first) return pack<float>(x);
         return pack<float>(x * gate_factor(unpack(gate(slot)), args.options));
       });
-    } else if constexpr (kFeatures & kResidual) {
-      return add_residual(row, input, residual);
-    } else {
+    } else if constexpr (!(kFeatures & kResidual)) {
       return input;
+    } else if constexpr (Row::kStreamed) {
+      // Later passes read the sum back, as it may have replaced the residual. A ragged store
+      // writes the columns of other lanes, hence the barrier.
+      if (args.residual) add_residual(row, input);
+      __syncwarp();
+      return row.template read<Sum>(args.residual ? args.summed : args.input);
+    } else {
+      if (args.residual) return add_residual(row, input);
+      return row.hold([&](Slot slot) { return pack<Sum>(input(slot)); });
     }
   }
 
-  template <class Row, class Input, class Residual>
-  NORMKERN_DEVICE auto add_residual(const Row& row, const Input& input,
-                                    const Residual& residual) const {
-    if constexpr (!Row::kStreamed && std::is_same_v<T, Sum>) {
-      if (!args.residual) return input;
-    }
-    if (args.residual) {
-      const auto scale = row.template read<Any>(only_with<kFeatures, kInputScale>(args.input_scale));
-      const auto summed = row.hold([&](Slot slot) {
-        Values x = unpack(input(slot));
-        if (kFeatures & kInputScale && args.input_scale) {
-          const bool narrow = args.options.stepwise && args.input_scale.dtype != DType::kFloat32;
-          x = round_if(narrow, x * unpack(scale(slot)));
-        }
-        return pack<Sum>(x + unpack(residual(slot)), args.residual.dtype);
-      });
-      row.template write<Sum>(args.summed, summed);
-      if constexpr (!Row::kStreamed) return summed;
-    }
-    // A streamed row reads the sum back, as it may have replaced the residual. Ragged stores
-    // write a neighbouring lane's columns, hence the barrier.
-    __syncwarp();
-    return row.template load<Sum>(args.residual ? args.summed : args.input);
+  // Writes the sum and returns it.
+  template <class Row, class Input>
+  NORMKERN_DEVICE auto add_residual(Row& row, const Input& input) const {
+    const auto residual = row.template load<Sum>(args.residual);
+    const auto scale = row.template read<Any>(only_with<kFeatures, kInputScale>(args.input_scale));
+    const auto summed = row.hold([this, input, residual, scale](Slot slot) {
+      Values x = unpack(input(slot));
+      if (kFeatures & kInputScale && args.input_scale) {
+        const bool narrow = args.options.stepwise && args.input_scale.dtype != DType::kFloat32;
+        x = round_if(narrow, x * unpack(scale(slot)));
+      }
+      return pack<Sum>(x + unpack(residual(slot)), args.residual.dtype);
+    });
+    row.sweep([&] { row.template writer<Sum>(args.summed)(summed); });
+    return summed;
+  }
+
+  static NORMKERN_DEVICE bool promotes(const Operand& parameter) {
+    return !kIs16Bit<Parameter> && parameter && parameter.dtype == DType::kFloat32;
+  }
+
+  NORMKERN_DEVICE Values round_if(bool narrow, const Values& values) const {
+    return narrow ? round_to<T>(values, args.input.dtype) : values;
   }
 };
 

@@ -34,8 +34,7 @@ struct NormCall {
 
   template <class Op, class Store>
   bool anywhere() const {
-    return ragged<Op, Store, Flexible<2>>() ||
-           (accepts<Op, Store>() && launch.streamed_rows(pipeline<Op, Store>()));
+    return accepts<Op, Store>() && launch.streamed_rows(pipeline<Op, Store>());
   }
 
  private:
@@ -53,33 +52,36 @@ struct NormCall {
 // The kernels for inputs of type T that write a tensor.
 template <class Statistics, class T>
 bool try_plain_norm(const NormCall& call) {
-  constexpr unsigned kUsual = Statistics::kUsuallyBiased ? kBias : 0;
-  using Bare = Norm<Statistics, T, T, T, kUsual>;
-  using Added = Norm<Statistics, T, T, T, kUsual | kResidual>;
+  using Bare = Norm<Statistics, T, T, T, kUsual<Statistics>>;
+  using Added = Norm<Statistics, T, T, T, kUsual<Statistics> | kResidual>;
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
-  if (call.aligned<Bare, Store, Lanes<1>, Lanes<2>, Warps<1>, Warps<2>, Bulk<T>>() ||
-      call.ragged<Bare, Store, Lanes<2>, Bulk<T>>() ||
-      call.aligned<Added, Store, Flexible<1>, Bulk<T>>() ||
-      call.ragged<Added, Store, Flexible<2>>() ||
-      call.aligned<Mixed, PlainStore<Any>, Flexible<1>, Bulk<T>>()) {
-    return true;
-  }
   if constexpr (kIs16Bit<T>) {
-    return call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>();
+    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Warps<2>, Bulk<T>>() ||
+           call.ragged<Bare, Store, Lanes<2>, Lanes<4>, Bulk<T>>() ||
+           call.aligned<Added, Store, Flexible<2>, Bulk<T>>() ||
+           call.ragged<Added, Store, Flexible<2>>() ||
+           call.aligned<Mixed, PlainStore<Any>, Flexible<1>, Bulk<T>>() ||
+           call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>();
+  } else {
+    return call.aligned<Bare, Store, Flexible<1>, Bulk<T>>() ||
+           call.ragged<Bare, Store, Flexible<2>>() ||
+           call.aligned<Mixed, PlainStore<Any>, Flexible<2>>();
   }
-  return false;
 }
 
 // The kernels for inputs of type T that quantise.
 template <class Statistics, class T>
 bool try_quantizing_norm(const NormCall& call) {
+  constexpr unsigned kFeatures = kUsual<Statistics> | kResidual | kRmsOutput;
   using Store = QuantizingStore<T>;
-  if (call.aligned<Norm<Statistics, T, T, Any, kProducer>, Store, Flexible<1>, Bulk<T>>()) return true;
   if constexpr (kIs16Bit<T>) {
-    return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>();
+    if (call.aligned<Norm<Statistics, T, T, T, kFeatures>, Store, Flexible<2>, Bulk<T>>() ||
+        call.aligned<Norm<Statistics, T, T, float, kFeatures>, Store, Flexible<2>, Bulk<T>>()) {
+      return true;
+    }
   }
-  return false;
+  return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>();
 }
 
 // The last resorts, which take any dtypes, width and alignment.

@@ -40,8 +40,8 @@ struct NormInputs {
     if (gate && (centered || residual)) refuse("gate", "applies to a plain RMSNorm only");
 
     options.eps = eps;
-    // Adding -0 changes no number, not even -0.
-    if (weight) options.weight_offset = weight_offset == 0 ? -0.0f : weight_offset;
+    if (weight) options.weight_offset = weight_offset;
+    options.has_offset = options.weight_offset != 0;
     options.stepwise = flags & kStepwise;
     options.sigmoid_gate = flags & kSigmoidGate;
     options.gate_first = flags & kGateFirst;

@@ -58,21 +58,20 @@ Encoding QuantizedBuffers::encoding_for(const View& input, const FormatOptions& 
   check_given(block_scale, has_blocks);
   check_floats(given_scale, input, 1);
 
-  // Only FP8 has rows of padding.
   const int64_t rows = input.rows(), groups = input.width / to.group_width;
-  to.data_rows = has_blocks ? rows : std::max(rows, data.rows());
-  check_bytes(data, input, to.data_rows * input.width / (to.four_bits() ? 2 : 1));
-  check_bytes(
-      block_scale, input,
-      to.swizzled ? round_up(rows, kTileRows) * round_up(groups, kTileScales) : rows * groups);
+  const int64_t data_rows = has_blocks ? rows : std::max(rows, data.rows());
+  to.padded_rows = to.swizzled ? round_up(rows, kTileRows) : data_rows;
+  check_bytes(data, input, data_rows * input.width / (to.four_bits() ? 2 : 1));
+  check_bytes(block_scale, input,
+              to.padded_rows * (to.swizzled ? round_up(groups, kTileScales) : groups));
 
   if (to.scheme != Scheme::kFp8Groups) {
-    check_floats(scale, input, to.data_rows);
-  } else if (is_column_major(scale, to.data_rows, groups)) {
+    check_floats(scale, input, data_rows);
+  } else if (is_column_major(scale, data_rows, groups)) {
     check_device(scale, input);
-    to.scale_group_stride = to.data_rows;
+    to.scale_group_stride = data_rows;
   } else {
-    check_floats(scale, input, to.data_rows * groups);
+    check_floats(scale, input, data_rows * groups);
     to.scale_row_stride = groups;
     to.scale_group_stride = 1;
   }
