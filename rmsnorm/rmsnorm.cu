@@ -6,8 +6,8 @@ namespace normkern {
 
 void rmsnorm(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
   NormCall call{args, to, shape, stream};
-  call.launch.work.light =
-      call.launch.aligned && !args.bias && (!args.weight || args.weight.dtype == args.input.dtype);
+  const bool mixed = args.weight && args.weight.dtype != args.input.dtype;
+  call.launch.work.light = call.launch.is_aligned() && !mixed && !args.bias;
   run_plain_norm<RootMeanSquare>(call);
 }
 

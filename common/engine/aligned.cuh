@@ -48,7 +48,7 @@ struct Aligned {
 
   template <class T>
   static NORMKERN_DEVICE float live_amax(const Chunk<T>& chunk, Slot slot, int width) {
-    return slot.column < width ? amax(chunk) : 0.0f;
+    return __uint_as_float(__float_as_uint(amax(chunk)) & (slot.column - width) >> 31);
   }
 
   template <class T>

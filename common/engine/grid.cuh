@@ -55,9 +55,11 @@ struct Slot {
   int offset;  // Columns since the thread's first slot. Kept apart, it folds into the instruction.
 };
 
-// A Tiling, for the compiler.
-template <Team kTeamKind, int kSlotCount>
+// A Tiling, for the compiler. A register limit, where given, replaces the program's: it decides how
+// many blocks share a multiprocessor.
+template <Team kTeamKind, int kSlotCount, int kRegisterLimit = 0>
 struct Tiles {
+  static constexpr int kRegisters = kRegisterLimit;
   static constexpr Team kTeam = kTeamKind;
   static constexpr int kSlots = kSlotCount;
   static_assert(kTeam == Team::kLanes || kSlots != 3, "only the top of the tree may be uneven");
@@ -75,10 +77,10 @@ struct Tiles {
   }
 };
 
-template <int kSlots>
-using Lanes = Tiles<Team::kLanes, kSlots>;
-template <int kSlots>
-using Warps = Tiles<Team::kWarps, kSlots>;
+template <int kSlots, int kRegisters = 0>
+using Lanes = Tiles<Team::kLanes, kSlots, kRegisters>;
+template <int kSlots, int kRegisters = 0>
+using Warps = Tiles<Team::kWarps, kSlots, kRegisters>;
 template <int kSlots>
 using Flexible = Tiles<Team::kFlexible, kSlots>;
 

@@ -12,13 +12,19 @@
 
 namespace normkern {
 
+// The most threads that a block can have if each takes `registers`.
+constexpr int threads_with(int registers) { return 65536 / round_up(registers, 8) / kWarp * kWarp; }
+
 template <class RowType, class Program>
-__global__ void __launch_bounds__(Program::kThreads)
+constexpr int kRegistersOf = RowType::kRegisters ? RowType::kRegisters : Program::kRegisters;
+
+template <class RowType, class Program>
+__global__ void __maxnreg__((kRegistersOf<RowType, Program>))
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
   RowType row(grid);
   // Opening finds addresses and touches no memory, so it overlaps the previous kernel.
   const auto run = program.open(row);
-  row.fence();
+  row.template fence<0>();
   wait_for_previous_kernel();
   let_next_kernel_start();
   run();
@@ -29,8 +35,14 @@ __global__ void __launch_bounds__(Program::kThreads)
 template <class T>
 constexpr int kFullSlots = 64 / sizeof(Chunk<T>);
 
-template <class T>
-using Bulk = Warps<kFullSlots<T>>;
+template <class T, int kRegisters = 0>
+using Bulk = Warps<kFullSlots<T>, kRegisters>;
+
+// What a program may leave unsaid.
+struct ProgramDefaults {
+  static constexpr int kRegisters = 64;  // The most for one thread.
+  void prepare(const Plan&) {}           // Runs on the host, just before the launch.
+};
 
 // One call's launch. Each method that returns a bool declines work that it cannot do, so an op
 // lists its kernels with ||, fastest first.
@@ -41,9 +53,11 @@ struct Launcher {
   Stream stream;
   DeviceLimits device = device_limits(stream.device);
 
+  bool is_aligned() const { return aligned && shape.width % kChunk == 0; }
+
   template <class... Choices, class Program>
   bool aligned_rows(Program program) const {
-    return aligned && shape.width % kChunk == 0 && resident<Aligned, Choices...>(program);
+    return is_aligned() && resident<Aligned, Choices...>(program);
   }
 
   template <class... Choices, class Program>
@@ -53,8 +67,18 @@ struct Launcher {
 
   template <class Program>
   bool streamed_rows(Program program) const {
-    return run<Row<Ragged, Flexible<1>, true>>(
-        program, plan_streamed(work, kThreadLimit<Ragged, Program>, device));
+    using Streamed = Row<Ragged, Flexible<1>, true>;
+    const int max_threads = tiling_of<Streamed, Program>().max_threads;
+    return run<Streamed>(program, plan_streamed(work, max_threads, device));
+  }
+
+  // Whether the work is better suited to `Tiles` than to `Rival`.
+  template <class Tiles, class Rival>
+  bool prefers() const {
+    const Tiling rival = tiling_of<Row<Aligned, Rival>, ProgramDefaults>();
+    const Tiling tiling = tiling_of<Row<Aligned, Tiles>, ProgramDefaults>();
+    const std::optional<Plan> plan = plan_resident(work, {rival, tiling}, device);
+    return plan && plan->choice == 1;
   }
 
   template <class... Parameters, class... Arguments>
@@ -76,13 +100,16 @@ struct Launcher {
   }
 
  private:
-  template <class Access, class Program>
-  static constexpr int kThreadLimit = std::min(Access::kThreads, Program::kThreads);
+  template <class RowType, class Program>
+  static constexpr Tiling tiling_of() {
+    const int threads = threads_with(kRegistersOf<RowType, Program>);
+    return {RowType::kTeam, RowType::kSlots, std::min(threads, RowType::Access::kThreads)};
+  }
 
   template <class Access, class... Choices, class Program>
   bool resident(Program& program) const {
-    const std::optional<Plan> plan = plan_resident(work, {{Choices::kTeam, Choices::kSlots}...},
-                                                   kThreadLimit<Access, Program>, device);
+    const std::optional<Plan> plan =
+        plan_resident(work, {tiling_of<Row<Access, Choices>, Program>()...}, device);
     int index = 0;
     return plan && ((plan->choice == index++ && run<Row<Access, Choices>>(program, *plan)) || ...);
   }
@@ -99,12 +126,6 @@ struct Launcher {
            program);
     return true;
   }
-};
-
-// What a program may leave unsaid.
-struct ProgramDefaults {
-  static constexpr int kThreads = kMaxThreads;  // The most in a block, which bounds its registers.
-  void prepare(const Plan&) {}                  // Runs on the host, just before the launch.
 };
 
 // The usual program: an op computes a row's values, and a store writes them.

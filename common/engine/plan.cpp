@@ -55,8 +55,8 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
   return plan;
 }
 
-std::optional<Plan> lay_out(const Workload& work, Tiling tiling, int max_threads,
-                            const DeviceLimits& device) {
+std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLimits& device) {
+  const int max_threads = tiling.max_threads;
   const int needed = threads_needed(work, tiling.slots);
   if (tiling.team == Team::kLanes && needed > kWarp) return std::nullopt;
   const bool whole_warps = tiling.team == Team::kWarps || needed > kWarp;
@@ -65,7 +65,7 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, int max_threads
   int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
     whole_up_to = part = max_threads;
-  } else if (has_few_rows(work, device)) {
+  } else if (work.light || has_few_rows(work, device)) {
     whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
     part = kSmallBlock;
   }
@@ -87,7 +87,8 @@ int64_t cost(const Workload& work, int slots, const Plan& plan, const DeviceLimi
   if (has_few_rows(work, device)) {
     const int64_t blocks = ceil_div(work.rows, plan.rows_per_block) * plan.blocks_per_row;
     const int64_t sharing = ceil_div(blocks, device.multiprocessors) * plan.rows_per_block;
-    return std::max<int64_t>(sharing * plan.threads, kSmallBlock) * (slots + kOverhead);
+    // Fewer threads than a large block leave a multiprocessor waiting on their instructions.
+    return std::max<int64_t>(sharing * plan.threads, kLargeBlock) * (slots + kOverhead);
   }
   // Light arithmetic hides that work, and what counts is how many slots hold nothing.
   const int team = plan.threads * plan.blocks_per_row;
@@ -97,11 +98,11 @@ int64_t cost(const Workload& work, int slots, const Plan& plan, const DeviceLimi
 }  // namespace
 
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
-                                  int max_threads, const DeviceLimits& device) {
+                                  const DeviceLimits& device) {
   std::optional<Plan> best;
   int64_t lowest = INT64_MAX;
   for (const Tiling& tiling : choices) {
-    const std::optional<Plan> plan = lay_out(work, tiling, max_threads, device);
+    const std::optional<Plan> plan = lay_out(work, tiling, device);
     if (!plan) continue;
     if (const int64_t estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
       lowest = estimate;

@@ -41,7 +41,8 @@ enum class Team {
 
 struct Tiling {
   Team team;
-  int slots;  // Chunks that each thread holds at once.
+  int slots;        // Chunks that each thread holds at once.
+  int max_threads;  // In a block.
 };
 
 // A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
@@ -58,7 +59,7 @@ struct Plan {
 // The fastest plan that keeps each row in registers, with one of the tilings that a kernel is
 // compiled for; the earlier wins a tie. There is none if the rows are too wide.
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
-                                  int max_threads, const DeviceLimits& device);
+                                  const DeviceLimits& device);
 
 // A plan for rows of any width, in which one team walks along a row once for each pass.
 Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device);

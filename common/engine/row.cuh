@@ -23,6 +23,7 @@ class Row {
  public:
   using Access = AccessKind;
   static constexpr int kSlots = Tiles::kSlots;
+  static constexpr int kRegisters = Tiles::kRegisters;
   static constexpr Team kTeam = Tiles::kTeam;
   static constexpr bool kStreamed = kIsStreamed;
 
@@ -87,10 +88,11 @@ class Row {
 
   // Keeps what comes before it ahead of what comes after. Left alone, ptxas moves the weight's
   // loads below the reduction, where they cost a second trip to memory. It moves nothing past a
-  // branch, so here is one that is never taken.
+  // branch, so here is one that is never taken, and that no earlier fence has ruled out.
+  template <int kUnique>
   NORMKERN_DEVICE void fence() const {
     __syncwarp();
-    if (grid_.width == 0) __trap();
+    if (grid_.width == -kUnique) __trap();
   }
 
   // Zeroes the columns past the end.

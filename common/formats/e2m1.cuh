@@ -30,7 +30,7 @@ struct E2M1 {
       const int32_t ones = bit_cast<int32_t>(fmaf(eighth, 8.0f, kShift + 2.0f));
       const int32_t top = bit_cast<int32_t>(fmaf(eighth, kJustBelowFourFifths, kShift + 6.0f));
       magnitudes = 16 * magnitudes + min(min(halves, ones), top);
-      signs = signs << 4 | bit_cast<uint32_t>(values.at[i]) >> 28;
+      signs = append_top_nibble(signs, values.at[i]);
     }
     // The bits of the last two shifts have not left the word.
     return (magnitudes - 17 * bit_cast<uint32_t>(kShift + 0.0f)) | (signs & 0x88888888);
@@ -39,6 +39,16 @@ struct E2M1 {
  private:
   static constexpr float kShift = 0x1p23f;
   static constexpr float kJustBelowFourFifths = 0x1.999998p-1f;
+
+  static NORMKERN_ANYWHERE uint32_t append_top_nibble(uint32_t word, float value) {
+#ifdef __CUDA_ARCH__
+    // One instruction. Given the shifts, the compiler makes it two or three.
+    asm("shf.l.wrap.b32 %0, %1, %0, 4;" : "+r"(word) : "r"(__float_as_uint(value)));
+    return word;
+#else
+    return word << 4 | bit_cast<uint32_t>(value) >> 28;
+#endif
+  }
 
   static NORMKERN_ANYWHERE float saturate(float value) {
 #ifdef __CUDA_ARCH__

@@ -21,13 +21,20 @@ struct E4M3 {
     return (magnitude < 0x1p-6f ? subnormal : normal) | (bit_cast<uint32_t>(value) >> 31 << 7);
   }
 
-  static NORMKERN_DEVICE uint32_t encode_pair(float low, float high) {
+  // Four codes, the first in the lowest byte.
+  static NORMKERN_DEVICE uint32_t encode(float a, float b = 0.0f, float c = 0.0f, float d = 0.0f) {
 #if __CUDA_ARCH__ >= 890
-    uint16_t pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
+    uint32_t word;
+    asm("{ .reg .b16 low, high;\n"
+        "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+        "  mov.b32 %0, {low, high}; }"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return word;
 #else
-    return encode_in_software(low) | encode_in_software(high) << 8;
+    return encode_in_software(a) | encode_in_software(b) << 8 | encode_in_software(c) << 16 |
+           encode_in_software(d) << 24;
 #endif
   }
 
@@ -43,8 +50,7 @@ constexpr int kBitsOf<E4M3> = 8;
 NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Values& values, float multiplier) {
   const Values scaled = values * multiplier;
   const float* v = scaled.at;
-  return {{__byte_perm(E4M3::encode_pair(v[0], v[1]), E4M3::encode_pair(v[2], v[3]), 0x5410),
-           __byte_perm(E4M3::encode_pair(v[4], v[5]), E4M3::encode_pair(v[6], v[7]), 0x5410)}};
+  return {{E4M3::encode(v[0], v[1], v[2], v[3]), E4M3::encode(v[4], v[5], v[6], v[7])}};
 }
 
 // The same codes in e4m3fnuz, where they mean half as much and NaN takes the place of -0.

@@ -26,7 +26,7 @@ NORMKERN_DEVICE void store_nvfp4(const Row& row, const Encoding& to, Source y, f
   const BlockScales block_scales(row, to, kBlock);
   store_groups<E2M1, kBlock, kBlock>(row, to, y, kBlock, [&](Slot slot, float amax, bool writes) {
     const float ideal = divide(at_most(amax, ceiling), E2M1::kLargest, 1.0f / E2M1::kLargest);
-    const uint32_t code = E4M3::encode_pair(divide(ideal, global, inverse), 0.0f);
+    const uint32_t code = E4M3::encode(divide(ideal, global, inverse));
     if (writes) block_scales.write(slot, code);
     if (code == 0 || code >= E4M3::kNan) return 0.0f;
     // With four significant bits in s, an approximate reciprocal is enough for `divide`.

@@ -26,7 +26,8 @@ struct ParameterSums {
 template <class Statistics, class T, class Grad, unsigned kFeatures>
 struct NormBackward {
   // The sums and the next row need all the registers that a thread can have.
-  static constexpr int kThreads = 256;
+  static constexpr int kRegisters = 255;
+  static constexpr int kThreads = threads_with(kRegisters);
 
   NormBackwardArgs args;
   ParameterSums* sums_on_host = nullptr;
@@ -129,7 +130,9 @@ struct NormBackward {
       weight_sums.add([&](Slot s, const Values& sums) { return multiply_add(g(s), n(s), sums); });
       bias_sums.add([&](Slot s, const Values& sums) { return sums + g(s); });
 
-      auto of_rows = row.this_tile([&](Slot s) { return gradient(g(s) * w(s), n(s)); });
+      // Adding zero stops the compiler from keeping the products from `measure` in registers.
+      auto of_rows =
+          row.this_tile([&](Slot s) { return gradient(multiply_add(g(s), w(s), Values{}), n(s)); });
       if (kFeatures & kGate && args.grad_gate) {
         const auto bias = row.template read<Any>(only_with<kFeatures, kBias>(args.bias));
         row.template writer<T>(args.grad_gate)([&](Slot s) {

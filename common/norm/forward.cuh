@@ -25,25 +25,27 @@ struct Norm {
   NORMKERN_DEVICE auto open(Row& row) const {
     return
         [this, &row, input = row.template read<T>(args.input),
+         residual = row.template read<Sum>(only_with<kFeatures, kResidual>(args.residual)),
          gate = row.template read<T>(only_with<kFeatures, kGate>(args.gate)),
          weight = row.template read<Parameter>(args.weight),
          bias = row.template read<Parameter>(only_with<kFeatures, kBias>(args.bias))](auto store) {
           const auto held_input = row.hold(input);
+          const auto held_residual = row.hold(residual);
           const auto held_gate = row.hold(gate);
           const auto held_weight = hold_if_small(row, weight);
           const auto held_bias = hold_if_small(row, bias);
-          row.fence();
-          normalize(row, held_input, held_gate, held_weight, held_bias, store);
+          row.template fence<1>();
+          const auto rows = rows_to_normalize(row, held_input, held_residual, held_gate);
+          normalize(row, rows, held_gate, held_weight, held_bias, store);
         };
   }
 
  private:
-  template <class Row, class Input, class Parameters, class Store>
-  NORMKERN_DEVICE void normalize(Row& row, const Input& input, const Input& gate,
+  template <class Row, class Rows, class Gate, class Parameters, class Store>
+  NORMKERN_DEVICE void normalize(Row& row, const Rows& rows, const Gate& gate,
                                  const Parameters& weight, const Parameters& bias,
                                  Store store) const {
     const NormOptions& options = args.options;
-    const auto rows = rows_to_normalize(row, input, gate);
     const auto x = [&](Slot slot) { return unpack(rows(slot)); };
     const auto statistics = Statistics::measure(row, x, options.eps);
     if (kFeatures & kRmsOutput && args.rms && row.is_leader() && row.exists()) {
@@ -76,15 +78,17 @@ struct Norm {
   template <class Row, class Source>
   static NORMKERN_DEVICE auto hold_if_small(const Row& row, Source parameter) {
     constexpr int kBytes = Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1);
-    if constexpr (kBytes <= 64) {
+    constexpr bool kTight = 0 < Row::kRegisters && Row::kRegisters < 64;
+    if constexpr (kBytes <= (kTight ? 32 : 64)) {
       return row.hold(parameter);
     } else {
       return parameter;
     }
   }
 
-  template <class Row, class Input>
-  NORMKERN_DEVICE auto rows_to_normalize(Row& row, const Input& input, const Input& gate) const {
+  template <class Row, class Input, class Residual>
+  NORMKERN_DEVICE auto rows_to_normalize(Row& row, const Input& input, const Residual& residual,
+                                         const Input& gate) const {
     if constexpr (kFeatures & kGate) {
       return row.hold([&](Slot slot) {
         const Values x = unpack(input(slot));
@@ -96,19 +100,18 @@ struct Norm {
     } else if constexpr (Row::kStreamed) {
       // Later passes read the sum back, as it may have replaced the residual. A ragged store
       // writes the columns of other lanes, hence the barrier.
-      if (args.residual) add_residual(row, input);
+      if (args.residual) add_residual(row, input, residual);
       __syncwarp();
       return row.template read<Sum>(args.residual ? args.summed : args.input);
     } else {
-      if (args.residual) return add_residual(row, input);
+      if (args.residual) return add_residual(row, input, residual);
       return row.hold([&](Slot slot) { return pack<Sum>(input(slot)); });
     }
   }
 
   // Writes the sum and returns it.
-  template <class Row, class Input>
-  NORMKERN_DEVICE auto add_residual(Row& row, const Input& input) const {
-    const auto residual = row.template load<Sum>(args.residual);
+  template <class Row, class Input, class Residual>
+  NORMKERN_DEVICE auto add_residual(Row& row, const Input& input, const Residual& residual) const {
     const auto scale = row.template read<Any>(only_with<kFeatures, kInputScale>(args.input_scale));
     const auto summed = row.hold([this, input, residual, scale](Slot slot) {
       Values x = unpack(input(slot));

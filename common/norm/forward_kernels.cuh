@@ -1,4 +1,5 @@
-// Which forward kernels are compiled for a norm, and which of them takes a call.
+// Which forward kernels are compiled for a norm, and which of them takes a call. The tilings and
+// their register limits are the fastest that were measured on an H100.
 #pragma once
 
 #include "common/norm/forward.cuh"
@@ -54,14 +55,17 @@ template <class Statistics, class T>
 bool try_plain_norm(const NormCall& call) {
   using Bare = Norm<Statistics, T, T, T, kUsual<Statistics>>;
   using Added = Norm<Statistics, T, T, T, kUsual<Statistics> | kResidual>;
+  using Biased = Norm<Statistics, T, T, T, kBias>;
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
-    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Warps<2>, Bulk<T>>() ||
-           call.ragged<Bare, Store, Lanes<2>, Lanes<4>, Bulk<T>>() ||
-           call.aligned<Added, Store, Flexible<2>, Bulk<T>>() ||
+    using Light = Warps<2, Statistics::kUsuallyBiased ? 0 : 40>;
+    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Bulk<T>>() ||
+           call.ragged<Bare, Store, Lanes<4, 72>, Bulk<T>>() ||
+           call.aligned<Biased, Store, Lanes<2>, Bulk<T>>() ||
+           call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||
            call.ragged<Added, Store, Flexible<2>>() ||
-           call.aligned<Mixed, PlainStore<Any>, Flexible<1>, Bulk<T>>() ||
+           call.aligned<Mixed, PlainStore<Any>, Flexible<1>, Bulk<T, 72>>() ||
            call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>();
   } else {
     return call.aligned<Bare, Store, Flexible<1>, Bulk<T>>() ||
@@ -73,13 +77,18 @@ bool try_plain_norm(const NormCall& call) {
 // The kernels for inputs of type T that quantise.
 template <class Statistics, class T>
 bool try_quantizing_norm(const NormCall& call) {
-  constexpr unsigned kFeatures = kUsual<Statistics> | kResidual | kRmsOutput;
   using Store = QuantizingStore<T>;
   if constexpr (kIs16Bit<T>) {
-    if (call.aligned<Norm<Statistics, T, T, T, kFeatures>, Store, Flexible<2>, Bulk<T>>() ||
-        call.aligned<Norm<Statistics, T, T, float, kFeatures>, Store, Flexible<2>, Bulk<T>>()) {
-      return true;
-    }
+    const auto try_parameters = [&](auto type) {
+      constexpr unsigned kFeatures = kUsual<Statistics> | kRmsOutput;
+      using Bare = Norm<Statistics, T, T, decltype(type), kFeatures>;
+      using Added = Norm<Statistics, T, T, decltype(type), kFeatures | kResidual>;
+      // Without a residual there are the fewest bytes to hide the arithmetic behind.
+      using Heavy = Bulk<T, Statistics::kUsuallyBiased ? 72 : 56>;
+      return (call.launch.prefers<Heavy, Flexible<2>>() && call.aligned<Bare, Store, Heavy>()) ||
+             call.aligned<Added, Store, Flexible<2>>();
+    };
+    if (try_parameters(T{}) || try_parameters(float{})) return true;
   }
   return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>();
 }

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import zoo
 from .compare import Launches, normal, relative_error, twins
@@ -17,6 +18,14 @@ MODELS = {
     "LTX-Video": (zoo.ltx_video, zoo.run_ltx_video, 13, 0),
     "FLUX": (zoo.flux, zoo.run_flux, 12, 0),
 }
+
+
+@pytest.fixture(autouse=True)
+def without_cudnn_attention():
+    """On Hopper its backward pass now and then gives NaNs for the small FLUX, patched or not."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(backends):
+        yield
 
 
 def step(model, run):

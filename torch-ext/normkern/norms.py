@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._effects import mark_written, needs_gradient
 from ._operators import checks
-from ._operators.norm import norm, norm_out
+from ._operators.norm import direct_norm, norm, norm_out
 from ._operators.norm_autograd import add_norm_with_grad, norm_with_grad
 from ._options import CENTERED, GATE_FIRST, GATES, ROUNDINGS, choose
 
@@ -154,7 +155,8 @@ def _norm(
 ) -> Tensor:
     differentiable = needs_gradient(input, weight, bias, gate, out)
     if out is None and out_dtype is None and gate is None and not differentiable:
-        return norm(input, weight, bias, eps, weight_offset, flags)
+        op = direct_norm if type(input) is Tensor and not is_dynamo_compiling() else norm
+        return op(input, weight, bias, eps, weight_offset, flags)
 
     dtype = checks.result_dtype(input, out_dtype)
     if out is not None:

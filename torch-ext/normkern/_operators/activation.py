@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._reference import activations as reference
 from . import checks
-from .library import differentiable_op, kernel_op
+from .library import differentiable_op, direct, kernel_op
 from .overlap import check_writes
 
 INPUTS = "Tensor input, Tensor? up, int activation"
@@ -23,6 +23,9 @@ def _fake_act_and_mul(input: Tensor, up: Tensor | None, activation: int) -> Tens
 @kernel_op(f"({INPUTS}) -> Tensor", _fake_act_and_mul)
 def act_and_mul(input: Tensor, up: Tensor | None, activation: int) -> Tensor:
     return reference.act_and_mul(*checks.gate_and_up(input, up), activation).contiguous()
+
+
+direct_act_and_mul = direct(act_and_mul)
 
 
 def _check_out(out: Tensor, input: Tensor, up: Tensor | None, activation: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, TypeVar, cast
 
 import torch
@@ -50,6 +51,15 @@ def differentiable_op(
         return cast(Function, getattr(ops, name).default)
 
     return register
+
+
+def direct(op: Function) -> Function:
+    """The same operator, a microsecond sooner. Only for plain tensors, and not under dynamo.
+
+    It skips Python's layer around the dispatcher, and with it `__torch_function__`.
+    """
+    call, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
+    return op if call is None or handle is None else cast(Function, partial(call, handle))
 
 
 def _define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._reference import norms as reference
 from . import checks
-from .library import kernel_op
+from .library import direct, kernel_op
 from .overlap import check_writes
 
 OPTIONS = "float eps, float weight_offset, int flags"
@@ -52,6 +52,9 @@ def norm(
     out = _fake_norm(input, weight, bias, eps)
     normed, _ = reference.norm(input, weight, bias, None, eps, weight_offset, flags, input.dtype)
     return out.copy_(normed)
+
+
+direct_norm = direct(norm)
 
 
 def _check_norm_out(

@@ -12,7 +12,7 @@ from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._operators import checks
-from .._operators.activation import act_and_mul, act_and_mul_with_grad
+from .._operators.activation import act_and_mul, act_and_mul_with_grad, direct_act_and_mul
 from .._options import ACTIVATIONS, STEPWISE
 from .activations import Activation
 from .calls import PLAIN, is_row_major, kernels_take, run_norm, unchanged
@@ -38,11 +38,12 @@ def gating(activation: Activation, up_first: bool) -> Callable[..., Any]:
             and is_row_major(up)
         ):
             try:
-                if is_dynamo_compiling():
+                traced = is_dynamo_compiling()
+                if traced:
                     checks.gate_and_up(gate, up)
                 if is_grad_enabled() and (gate.requires_grad or up.requires_grad):
                     return act_and_mul_with_grad(gate, up, code)
-                return act_and_mul(gate, up, code)
+                return (act_and_mul if traced else direct_act_and_mul)(gate, up, code)
             except ValueError:
                 pass
         return up * act(gate) if up_first else act(gate) * up

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
-from .._operators.norm import norm
+from .._operators.norm import direct_norm
 from .plans import Call, Plan
 from .standin import Settings
 
@@ -49,7 +49,7 @@ def with_shortcut(
                     eps, weight_offset, flags, result_dtype, _, rounds_offset = plan
                     if result_dtype is dtype and not rounds_offset:
                         try:
-                            return norm(x, weight, None, eps, weight_offset, flags)
+                            return direct_norm(x, weight, None, eps, weight_offset, flags)
                         except ValueError:
                             pass
         return general(module, *args, **kwargs)
