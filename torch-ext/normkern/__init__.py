@@ -1,6 +1,7 @@
 """CUDA kernels for the steps between a transformer's matrix products."""
 
 from . import layers
+from ._doctor import doctor
 from .activations import gelu_and_mul, silu_and_mul
 from .formats import FP8, MXFP4, MXFP8, NVFP4
 from .norms import add_layernorm, add_rmsnorm, gated_rmsnorm, inplace_rms_norm, layernorm, rmsnorm
@@ -23,6 +24,7 @@ __all__ = [
     "act_and_mul_quant",
     "add_layernorm",
     "add_rmsnorm",
+    "doctor",
     "gated_rmsnorm",
     "gelu_and_mul",
     "inplace_rms_norm",

@@ -1,0 +1,123 @@
+"""One check for each op. It runs the op where its inputs lie, and raises unless the CPU agrees."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from .. import activations, norms, producers
+from .._reference.elements import encode_e4m3, encode_e4m3fnuz
+from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
+from ..quantized import Quantized
+from .compare import require_close, require_identical
+from .samples import Inputs
+
+Check = Callable[[Inputs], None]
+
+_STATIC_SCALE = 0.02  # Small enough for the largest values to saturate.
+_LARGEST_BLOCK = 128
+
+
+def _differentiable(op: Callable[[Inputs], Any]) -> Check:
+    """Results and gradients may differ from the CPU's by a rounding."""
+
+    def run(inputs: Inputs) -> dict[str, Tensor]:
+        with torch.no_grad():  # Inference may take other kernels than training.
+            found = {f"result {n}": result for n, result in enumerate(_as_tuple(op(inputs)))}
+        names = ("x", "other", "weight", "bias")
+        leaves = {name: getattr(inputs, name).detach().requires_grad_() for name in names}
+        results = _as_tuple(op(inputs._replace(**leaves)))
+        torch.autograd.backward(results, [inputs.gradient] * len(results))
+        for name, leaf in leaves.items():
+            if leaf.grad is not None:
+                found[f"the gradient of {name}"] = leaf.grad
+        return found
+
+    def check(inputs: Inputs) -> None:
+        actual = run(inputs)
+        for name, expected in run(inputs.on_cpu()).items():
+            require_close(name, actual[name], expected)
+
+    return check
+
+
+def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[..., Tensor]) -> Check:
+    """Every format has the very bytes that the CPU makes of the device's unquantised rows.
+
+    The CPU's own rows would not do: one rounding in them can change a code.
+    """
+
+    def check(inputs: Inputs) -> None:
+        rows = plain(inputs).cpu()
+        formats_on_cpu = _formats(rows)
+        for name, format in _formats(inputs.x).items():
+            actual, expected = fused(inputs, format), producers.quantize(rows, formats_on_cpu[name])
+            for field in ("data", "scale", "block_scale"):
+                if (tensor := getattr(expected, field)) is not None:
+                    require_identical(f"the {field} of {name}", getattr(actual, field), tensor)
+
+    return check
+
+
+def _check_silu_and_mul_quant(inputs: Inputs) -> None:
+    both, scale = torch.cat((inputs.x, inputs.other), -1), _static_scale(inputs.x)
+    scaled = activations.silu_and_mul(both).cpu().float() * scale.cpu().reciprocal()
+    encoders = {torch.float8_e4m3fn: encode_e4m3, torch.float8_e4m3fnuz: encode_e4m3fnuz}
+    for dtype, encode in encoders.items():
+        out = inputs.x.new_empty(inputs.x.shape, dtype=dtype)
+        producers.silu_and_mul_quant(out, both, scale)
+        require_identical(str(dtype), out.view(torch.uint8), encode(scaled))
+
+
+def _formats(rows: Tensor) -> dict[str, Format]:
+    """The formats that can hold `rows`."""
+    scale = _static_scale(rows)
+    formats: dict[str, Format] = {"static FP8": FP8(scale=scale), "FP8 per row": FP8()}
+    if rows.shape[-1] % _LARGEST_BLOCK == 0:
+        formats |= {
+            "FP8 per 128": FP8(group_size=128, pad_rows_to=4),
+            "FP8 per 64": FP8(group_size=64, power_of_two=True, scale_layout="row"),
+            "NVFP4": NVFP4(),
+            "static, swizzled NVFP4": NVFP4(scale=scale, swizzled=True),
+            "swizzled MXFP8": MXFP8(swizzled=True),
+            "MXFP4": MXFP4(),
+        }
+    return formats
+
+
+def _static_scale(beside: Tensor) -> Tensor:
+    return beside.new_full((1,), _STATIC_SCALE, dtype=torch.float32)
+
+
+def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+CHECKS: dict[str, Check] = {
+    "rmsnorm": _differentiable(lambda i: norms.rmsnorm(i.x, i.weight)),
+    "inplace_rms_norm": _differentiable(
+        lambda i: norms.inplace_rms_norm(i.x.clone(), i.weight, 1e-6, rounding="stepwise")
+    ),
+    "layernorm": _differentiable(lambda i: norms.layernorm(i.x, i.weight, i.bias)),
+    "add_rmsnorm": _differentiable(lambda i: norms.add_rmsnorm(i.x, i.other, i.weight)),
+    "add_layernorm": _differentiable(lambda i: norms.add_layernorm(i.x, i.other, i.weight, i.bias)),
+    "gated_rmsnorm": _differentiable(lambda i: norms.gated_rmsnorm(i.x, i.other, i.weight)),
+    "silu_and_mul": _differentiable(lambda i: activations.silu_and_mul(i.x, i.other)),
+    "gelu_and_mul": _differentiable(lambda i: activations.gelu_and_mul(i.x, i.other)),
+    "quantize": _producer(lambda i, format: producers.quantize(i.x, format), lambda i: i.x),
+    "rmsnorm_quant": _producer(
+        lambda i, format: producers.rmsnorm_quant(i.x, i.weight, format),
+        lambda i: norms.rmsnorm(i.x, i.weight),
+    ),
+    "layernorm_quant": _producer(
+        lambda i, format: producers.layernorm_quant(i.x, i.weight, i.bias, format),
+        lambda i: norms.layernorm(i.x, i.weight, i.bias),
+    ),
+    "act_and_mul_quant": _producer(
+        lambda i, format: producers.act_and_mul_quant(i.x, format, up=i.other),
+        lambda i: activations.silu_and_mul(i.x, i.other),
+    ),
+    "silu_and_mul_quant": _check_silu_and_mul_quant,
+}

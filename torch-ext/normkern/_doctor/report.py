@@ -1,0 +1,99 @@
+"""Runs the examination and prints its findings."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from . import builds, timing
+from .checks import CHECKS, Check
+from .samples import SAMPLES, Inputs
+
+_DRIVER_NODE = Path("/dev/nvidiactl")
+
+
+def doctor(device: torch.device | str | None = None) -> bool:
+    """Describes the build, checks every op and format against the CPU path, and times RMSNorm.
+
+    `device` defaults to the current GPU, or to the CPU if torch sees none. The findings are
+    printed, errors included; the result says whether all is well.
+    """
+    _show("torch", f"{torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
+    _show("CUDA", torch.version.cuda or "none in this build of torch")
+    try:
+        healthy = _examine(_default_device() if device is None else torch.device(device))
+    except Exception as error:  # Whatever is broken, the user came here for a diagnosis.
+        print(f"\nFAILED: {type(error).__name__}: {error}")
+        healthy = False
+    if not healthy and builds.prebuilt_library():
+        print(f"If this binary is at fault, compile your own:\n  {builds.WAY_OUT}")
+    return healthy
+
+
+def _default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if _DRIVER_NODE.exists() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        raise RuntimeError(
+            "this machine has an NVIDIA driver, but torch sees no GPU. Install a CUDA build of "
+            "torch that the driver supports; for a GB10, that is a build for CUDA 13."
+        )
+    return torch.device("cpu")
+
+
+def _examine(device: torch.device) -> bool:
+    if device.type == "cuda":
+        _describe_gpu(device)
+        passed = "Every kernel agrees with the CPU path."
+    elif device.type == "cpu":
+        why = "the CPU was asked for" if torch.cuda.is_available() else "torch sees no CUDA GPU"
+        _show("GPU", "none in use")
+        _show("Build", f"the CPU path, in plain PyTorch, because {why}")
+        _show("FP4", "in software")
+        passed = "The CPU path works. No CUDA kernel was checked."
+    else:
+        raise ValueError(f"device must be a CUDA GPU or the CPU, not {device}")
+
+    print(f"\nChecks on {device}", flush=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        samples = [Inputs.draw(sample, device) for sample in SAMPLES]
+        failures = sum(not _run(name, check, samples) for name, check in CHECKS.items())
+    if failures:
+        print(f"\nFAILED: {failures} of {len(CHECKS)} checks.")
+        return False
+
+    print()
+    timing.print_speeds(*timing.draw_inputs(device))
+    print(f"\n{passed}")
+    return True
+
+
+def _describe_gpu(device: torch.device) -> None:
+    gpu = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+    _show("GPU", f"{gpu.name}, sm_{capability}, {gpu.multi_processor_count} SMs, {memory}")
+    build = builds.load()
+    _show("Build", build.description)
+    _show("Library", str(build.library))
+    _show("Code", build.describe_code(capability))
+    _show("FP4", build.describe_fp4(capability))
+
+
+def _run(name: str, check: Check, samples: list[Inputs]) -> bool:
+    for inputs in samples:
+        try:
+            check(inputs)
+        except Exception as error:  # One broken op should not hide the state of the others.
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            print(f"  {name:<20}FAILED on {inputs.sample}: {reason}", flush=True)
+            return False
+    print(f"  {name:<20}ok", flush=True)
+    return True
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<9}{text}", flush=True)
