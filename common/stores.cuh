@@ -97,6 +97,7 @@ struct QuantizingStore {
 inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_reduces,
                              bool inputs_aligned, Stream stream) {
   Workload work{shape.rows, shape.width, op_reduces};
+  work.writes_fp32 = to.plain && to.plain.dtype == DType::kFloat32;
   bool aligned = inputs_aligned && to.plain.aligned();
   if (const auto& encoding = to.encoding) {
     work.rows = encoding->padded_rows;

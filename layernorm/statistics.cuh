@@ -5,6 +5,8 @@
 // again about the mean that the first pass found, so a constant row gives exact zeros.
 #pragma once
 
+#include <cfloat>
+
 #include "common/engine/grid.cuh"
 #include "common/engine/values.cuh"
 
@@ -13,14 +15,14 @@ namespace normkern {
 struct MeanAndVariance {
   static constexpr bool kUsuallyBiased = true;
 
-  float pivot;
-  float excess;    // mean - pivot, which adding to the pivot would round away.
-  float variance;  // With eps.
+  float mean;
+  float remainder;  // What rounding the mean to fp32 left out.
+  float variance;   // With eps.
   float rstd;
 
   NORMKERN_DEVICE Values normalized(const Values& x) const {
-    const float shift = __fmul_rn(-excess, rstd);
-    return map([&](float deviation) { return fmaf(deviation, rstd, shift); }, x - pivot);
+    const float shift = __fmul_rn(-remainder, rstd);
+    return map([&](float deviation) { return fmaf(deviation, rstd, shift); }, x - mean);
   }
 
   NORMKERN_DEVICE Values scaled(const Values& x, const Values& w) const {
@@ -53,14 +55,15 @@ struct MeanAndVariance {
     totals = row.sum([&](Slot slot) { return terms(x(slot), slot); });
     take_moments();
 
-    const bool far = !(excess * excess <= spread);
+    const bool far = !(excess * excess <= spread && spread <= FLT_MAX);
     if (row.for_any_neighbor(far)) {
       if (far) pivot = excess;
       totals = row.sum([&](Slot slot) { return terms(row.trim(x(slot) - pivot, slot), slot); });
       take_moments();
     }
     const float variance = __fadd_rn(at_least(spread, 0.0f), eps);
-    return {pivot, excess, variance, rsqrtf(variance)};
+    const float mean = __fadd_rn(pivot, excess);
+    return {mean, excess - (mean - pivot), variance, rsqrtf(variance)};
   }
 };
 
@@ -82,7 +85,8 @@ struct MeanAndVariance::Gradient {
           const Values incoming = g(slot);
           return Floats<4>{sum(d), dot(d, d), sum(incoming), dot(d, incoming)};
         });
-    const float along_centered = fmaf(-statistics.excess, totals.at[2], totals.at[3]);
+    const float excess = divide(totals.at[0], row.width(), row.inverse_width());
+    const float along_centered = fmaf(-excess, totals.at[2], totals.at[3]);
     return {statistics, divide(totals.at[2], row.width(), row.inverse_width()),
             along_centered * row.inverse_width() * statistics.rstd};
   }

@@ -13,7 +13,7 @@ NORMKERN_DEVICE int bytes_before(int column) {
 
 template <class T>
 NORMKERN_DEVICE char* address_of(Span span, Slot slot) {
-  return span.data + bytes_before<T>(slot.column - slot.offset) + bytes_before<T>(slot.offset);
+  return span.data + bytes_before<T>(slot.first_column()) + bytes_before<T>(slot.offset);
 }
 
 // Words that move with one instruction.
@@ -43,7 +43,7 @@ struct Aligned {
   // Zeroes the columns at and past `width`.
   template <class T>
   static NORMKERN_DEVICE Chunk<T> trim(const Chunk<T>& chunk, Slot slot, int width) {
-    return slot.column < width ? chunk : Chunk<T>{};
+    return slot.lies_within(width) ? chunk : Chunk<T>{};
   }
 
   template <class T>
@@ -54,7 +54,7 @@ struct Aligned {
   template <class T>
   static NORMKERN_DEVICE Chunk<T> load(Span span, Slot slot) {
     Vectors<T> vectors{};
-    if (slot.column < span.width) {
+    if (slot.lies_within(span.width)) {
       vectors = *reinterpret_cast<const Vectors<T>*>(address_of<T>(span, slot));
     }
     return bit_cast<Chunk<T>>(vectors);
@@ -66,7 +66,7 @@ struct Aligned {
     for (int index = 0; index < Tiles::kSlots; ++index) {
       const Slot slot = Tiles::slot(first_column, index);
       const Chunk<T> chunk = source(slot);
-      if (slot.column < span.width) store_whole(address_of<T>(span, slot), chunk);
+      if (slot.lies_within(span.width)) store_whole(address_of<T>(span, slot), chunk);
     }
   }
 };

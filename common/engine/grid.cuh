@@ -52,7 +52,11 @@ NORMKERN_DEVICE int team_lane() { return threadIdx.x % kWarp; }
 struct Slot {
   int index;
   int column;
-  int offset;  // Columns since the thread's first slot. Kept apart, it folds into the instruction.
+  int offset;  // Columns since the thread's first slot.
+
+  // Written so that all slots share a register, and differ by a constant in the instruction.
+  NORMKERN_DEVICE int first_column() const { return column - offset; }
+  NORMKERN_DEVICE bool lies_within(int width) const { return offset < width - first_column(); }
 };
 
 // A Tiling, for the compiler. A register limit, where given, replaces the program's: it decides how

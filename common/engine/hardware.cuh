@@ -38,6 +38,12 @@ NORMKERN_DEVICE char* dynamic_shared_memory() {
 }
 #endif
 
+NORMKERN_DEVICE void prefetch_to_l2(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Within one unit in the last place, in one instruction. Subnormal numbers count as zero.
 NORMKERN_DEVICE float approximate_reciprocal(float value) {
 #ifdef __CUDA_ARCH__

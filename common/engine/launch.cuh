@@ -12,8 +12,11 @@
 
 namespace normkern {
 
-// The most threads that a block can have if each takes `registers`.
-constexpr int threads_with(int registers) { return 65536 / round_up(registers, 8) / kWarp * kWarp; }
+// The most threads that a block can have if each takes `registers`. Each quarter of a
+// multiprocessor has 16,384 of them, for whole warps.
+constexpr int threads_with(int registers) {
+  return 4 * kWarp * (16384 / (kWarp * round_up(registers, 8)));
+}
 
 template <class RowType, class Program>
 constexpr int kRegistersOf = RowType::kRegisters ? RowType::kRegisters : Program::kRegisters;

@@ -65,7 +65,7 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
   int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
     whole_up_to = part = max_threads;
-  } else if (work.light || has_few_rows(work, device)) {
+  } else if (work.writes_fp32 || has_few_rows(work, device)) {
     whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
     part = kSmallBlock;
   }

@@ -26,10 +26,11 @@ struct DeviceLimits {
 struct Workload {
   int64_t rows = 0;
   int width = 0;
-  bool reduces = false;     // Whether a row's threads must meet.
-  int group_width = 1;      // Columns that share a scale, and so must lie in one warp.
-  bool light = false;       // Whether the arithmetic is as little as a plain RMSNorm's.
-  bool persistent = false;  // Whether a few blocks should loop over the rows.
+  bool reduces = false;      // Whether a row's threads must meet.
+  int group_width = 1;       // Columns that share a scale, and so must lie in one warp.
+  bool light = false;        // Whether the arithmetic is as little as a plain RMSNorm's.
+  bool writes_fp32 = false;  // Each such store fills half of its sectors, and takes longer.
+  bool persistent = false;   // Whether a few blocks should loop over the rows.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.

@@ -66,7 +66,8 @@ struct Ragged {
     const auto* const words = reinterpret_cast<const uint32_t*>(first);
 
     Skewed<T> chunk{{}, 8u * skew};
-    const bool whole = slot.column + kChunk <= span.width;
+    const int left = span.width - slot.first_column() - slot.offset;
+    const bool whole = left >= kChunk;
     if (whole && reinterpret_cast<uintptr_t>(span.data) % 16 == 0) {
       // As a weight usually is. Vectors take a fifth of the words' time in L1.
       const auto vectors = *reinterpret_cast<const Vectors<T>*>(first);
@@ -75,8 +76,8 @@ struct Ragged {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) chunk.words[i] = words[i];
       if (skew != 0) chunk.words[kWords] = *reinterpret_cast<const uint16_t*>(words + kWords);
-    } else if (slot.column < span.width) {
-      const int bytes = skew + bytes_before<T>(span.width - slot.column);
+    } else if (left > 0) {
+      const int bytes = skew + bytes_before<T>(left);
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
         if (4 * i + 4 <= bytes) chunk.words[i] = words[i];

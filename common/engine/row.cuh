@@ -7,8 +7,8 @@
 // nothing, and so each pass reads again. Any other row is a single tile.
 #pragma once
 
+#include "common/engine/exchange.cuh"
 #include "common/engine/ragged.cuh"
-#include "common/engine/reduce.cuh"
 
 namespace normkern {
 
@@ -178,6 +178,15 @@ class Row {
         write_as(T{}, source);
       }
     };
+  }
+
+  // Starts bringing the current tile of an operand's first row into L2.
+  NORMKERN_DEVICE void prefetch(const Operand& operand) const {
+    const int element_bytes = operand.dtype == DType::kFloat32 ? 4 : 2;
+    each([&](Slot slot) {
+      if (slot.lies_within(operand.width))
+        prefetch_to_l2(operand.data + slot.column * element_bytes);
+    });
   }
 
  private:

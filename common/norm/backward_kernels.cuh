@@ -28,19 +28,15 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
     if constexpr (kForm == kResidual && kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
       constexpr unsigned kFew = Statistics::kUsuallyBiased ? kBias : kResidual;
-      // The mixtures are those of an fp32 residual, and of an fp32 result under autocast.
-      if (try_kernel(NormBackward<Statistics, T, T, kFew>{}, Lanes<4>{}, Bulk<T>{}) ||
-          try_kernel(NormBackward<Statistics, float, T, kAll>{}, Flexible<2>{}) ||
-          try_kernel(NormBackward<Statistics, T, float, kAll>{}, Flexible<2>{})) {
-        return true;
-      }
-      if constexpr (kFew == kAll)
-        return false;
-      else
-        return try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{});
-    } else {
-      return try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{});
+      if (try_kernel(NormBackward<Statistics, T, T, kFew>{}, Lanes<4>{}, Bulk<T>{})) return true;
+      // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
+      if (try_kernel(NormBackward<Statistics, float, T, kAll>{}, Flexible<2>{})) return true;
+      if (try_kernel(NormBackward<Statistics, T, float, kAll>{}, Flexible<2>{})) return true;
     }
+    if constexpr (kAll != kResidual || !kIs16Bit<T>) {
+      if (try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{})) return true;
+    }
+    return false;
   };
   const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
   const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};

@@ -32,8 +32,8 @@ struct Norm {
           const auto held_input = row.hold(input);
           const auto held_residual = row.hold(residual);
           const auto held_gate = row.hold(gate);
-          const auto held_weight = hold_if_small(row, weight);
-          const auto held_bias = hold_if_small(row, bias);
+          const auto held_weight = hold_if_small(row, weight, args.weight);
+          const auto held_bias = hold_if_small(row, bias, only_with<kFeatures, kBias>(args.bias));
           row.template fence<1>();
           const auto rows = rows_to_normalize(row, held_input, held_residual, held_gate);
           normalize(row, rows, held_gate, held_weight, held_bias, store);
@@ -76,12 +76,14 @@ struct Norm {
   // Loading parameters along with the row hides their latency, unless they crowd it out of the
   // registers. Then they are read as they are needed, mostly from L1.
   template <class Row, class Source>
-  static NORMKERN_DEVICE auto hold_if_small(const Row& row, Source parameter) {
+  static NORMKERN_DEVICE auto hold_if_small(const Row& row, Source parameter,
+                                            const Operand& operand) {
     constexpr int kBytes = Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1);
-    constexpr bool kTight = 0 < Row::kRegisters && Row::kRegisters < 64;
-    if constexpr (kBytes <= (kTight ? 32 : 64)) {
+    if constexpr (kBytes <= 64) {
       return row.hold(parameter);
     } else {
+      // One team fetches them from DRAM at once, or the first blocks would do it slot by slot.
+      if (row.index() == 0) row.prefetch(operand);
       return parameter;
     }
   }

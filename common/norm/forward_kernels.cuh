@@ -59,9 +59,9 @@ bool try_plain_norm(const NormCall& call) {
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
-    using Light = Warps<2, Statistics::kUsuallyBiased ? 0 : 40>;
+    using Light = Warps<2, Statistics::kUsuallyBiased ? 64 : 40>;
     return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Bulk<T>>() ||
-           call.ragged<Bare, Store, Lanes<4, 72>, Bulk<T>>() ||
+           call.ragged<Bare, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
            call.aligned<Biased, Store, Lanes<2>, Bulk<T>>() ||
            call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||
            call.ragged<Added, Store, Flexible<2>>() ||

@@ -134,6 +134,22 @@ def test_a_leaf_is_not_overwritten(device):
         nk.inplace_rms_norm(x, None, 1e-6)
 
 
+def test_a_leaf_residual_is_refused_before_the_input_is_written(device):
+    x, residual = (randn(SHAPE, BF16, device) for _ in range(2))
+    before = x.clone()
+    with pytest.raises(RuntimeError, match="residual is a leaf"):
+        nk.add_rmsnorm(x, residual.requires_grad_(), inplace=True)
+    assert_identical(x, before)
+
+
+@each("case", DIFFERENTIABLE)
+def test_a_forward_mode_derivative_is_an_error(case, device):
+    arguments = case.arguments(SHAPE, device)
+    x = arguments.pop("input")
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda input: case.op(input, **arguments), (x,), (x,))
+
+
 @each("case", DIFFERENTIABLE)
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 def test_checkpointing(case, reentrant, device):

@@ -62,6 +62,16 @@ def test_layernorm_of_a_constant_row_is_the_bias(dtype, device):
         assert_identical(result, bias.expand(4, width), f"width {width}")
 
 
+def test_layernorm_of_any_constant_row_is_exactly_zero(device):
+    values = randn((500, 1), FP32, device, spread=2000.0)
+    assert not nk.layernorm(values.repeat(1, 8191)).any()
+
+
+def test_layernorm_when_the_squares_overflow_but_the_variance_does_not(device):
+    x = randn((3, 4096), FP32, device, mean=1e18, spread=1e15)
+    torch.testing.assert_close(nk.layernorm(x), F.layer_norm(x.double(), (4096,)).float())
+
+
 def test_rmsnorm_of_a_zero_row_is_zero(device):
     for width in WIDTHS:
         zeros = torch.zeros(2, width, dtype=BF16, device=device)

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Raises for a forward-mode tangent, which the operators would silently drop."""
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    ):
+        raise NotImplementedError("normkern's ops have no forward-mode derivative")
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -10,6 +10,7 @@ from typing import Optional
 import torch
 from torch import Tensor
 
+from .._effects import needs_gradient
 from .overlap import check_writes
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -114,3 +115,13 @@ def before_copy(outputs: Named, input: Tensor, others: Named, rowwise: Named | N
     # Neither a trace nor a meta tensor has addresses to compare.
     if not torch.compiler.is_compiling() and not input.is_meta:
         check_writes(outputs, {"input": input, **(rowwise or {})}, others)
+        for name, output in outputs.items():
+            _not_a_leaf(name, output)
+
+
+def _not_a_leaf(name: str, tensor: Tensor | None) -> None:
+    """`copy_` would refuse it too, but only after an earlier output had been written."""
+    if tensor is not None and needs_gradient(tensor):
+        base = tensor if tensor._base is None else tensor._base
+        if base.is_leaf:
+            raise RuntimeError(f"{name} is a leaf that requires a gradient, and cannot be written")

@@ -1,0 +1,104 @@
+// Plans a sweep of workloads for the device in argv, and prints each assumption of the kernels
+// that a plan breaks. The last line counts the plans by kind.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "common/engine/plan.h"
+
+using namespace normkern;
+
+namespace {
+
+bool is_power_of_two(int value) { return (value & (value - 1)) == 0; }
+
+std::vector<int> widths() {
+  std::vector<int> all;
+  for (int width = 1; width < 2200; ++width) all.push_back(width);
+  for (int power = 2048; power <= kMaxWidth; power *= 2) {
+    for (int eighths = 5; eighths <= 8; ++eighths) {
+      for (int step : {-8, -1, 0, 1, 8, 128}) all.push_back(power / 8 * eighths + step);
+    }
+  }
+  return all;
+}
+
+void check(const Workload& work, const Tiling& tiling, const Plan& plan,
+           const DeviceLimits& device) {
+  const auto require = [&](bool holds, const char* assumption) {
+    if (holds) return;
+    std::printf("%s: %lld x %d in %d slots\n", assumption, static_cast<long long>(work.rows),
+                work.width, tiling.slots);
+  };
+  const int block = plan.threads * plan.rows_per_block;
+  const int64_t part = int64_t{plan.threads} * tiling.slots * kChunk;
+  const bool whole_warps = plan.threads % kWarp == 0;
+
+  require(block <= tiling.max_threads, "a block fits its registers");
+  require(block % kWarp == 0, "shuffles have whole warps");
+  require(whole_warps || is_power_of_two(plan.threads), "a team does not straddle warps");
+  require(tiling.team != Team::kLanes || (plan.threads <= kWarp && plan.blocks_per_row == 1),
+          "lanes are one warp at most");
+  require(tiling.team != Team::kWarps || whole_warps, "warps are whole");
+  require(plan.threads * kChunk >= work.group_width, "a group lies in one slot of one warp");
+  require(plan.streamed ? is_power_of_two(plan.threads) : part * plan.blocks_per_row >= work.width,
+          "every column has a thread");
+  require(part * (plan.blocks_per_row - 1) < work.width, "every block has a column");
+  require(
+      work.persistent ? plan.row_groups >= 1 : plan.row_groups * plan.rows_per_block >= work.rows,
+      "every row has a team");
+  require(!work.persistent || plan.row_groups <= device.multiprocessors, "partial sums are few");
+
+  require(plan.clustered == (work.reduces && plan.blocks_per_row > 1), "a row's blocks can meet");
+  if (plan.clustered) {
+    require(plan.blocks_per_row <= device.cluster_blocks, "the device has such a cluster");
+    require(is_power_of_two(plan.threads) && plan.threads > kWarp, "a block is a whole subtree");
+  }
+  if (plan.rows_per_block > 1 && (plan.threads > kWarp || tiling.team == Team::kWarps)) {
+    require(plan.rows_per_block <= kMaxWarpTeams && plan.threads <= kMaxSharedTeamWarps * kWarp,
+            "the totals fit the board");
+  }
+}
+
+std::vector<Workload> workloads() {
+  std::vector<Workload> all;
+  for (int64_t rows : {1LL, 33LL, 4096LL, 1LL << 33}) {
+    for (int width : widths()) {
+      for (int traits = 0; traits < 32; ++traits) {
+        Workload work{rows, width};
+        work.persistent = traits & 1;
+        work.reduces = traits & 3;
+        work.light = traits & 4;
+        work.writes_fp32 = traits & 8;
+        work.group_width = traits & 16 ? 128 : 1;
+        if (width <= kMaxWidth && width % work.group_width == 0) all.push_back(work);
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+int main(int, char** argv) {
+  const DeviceLimits device{std::atoi(argv[1]), std::atoi(argv[2])};
+  long whole = 0, clustered = 0, streamed = 0;
+  for (const Workload& work : workloads()) {
+    const int most = work.persistent ? 256 : kMaxThreads;
+    const int streaming = work.persistent ? 256 : 512;
+    for (const Tiling& tiling : {Tiling{Team::kLanes, 3, most}, Tiling{Team::kWarps, 2, most},
+                                 Tiling{Team::kWarps, 4, work.persistent ? most : 896},
+                                 Tiling{Team::kFlexible, 1, streaming}}) {
+      if (const auto plan = plan_resident(work, {tiling}, device)) {
+        check(work, tiling, *plan, device);
+        ++(plan->clustered ? clustered : whole);
+      } else if (tiling.team != Team::kLanes) {
+        if (!work.reduces) std::printf("no plan for width %d without a reduction\n", work.width);
+        check(work, {Team::kFlexible, 1, streaming}, plan_streamed(work, streaming, device),
+              device);
+        ++streamed;
+      }
+    }
+  }
+  std::printf("%ld %ld %ld\n", whole, clustered, streamed);
+}
