@@ -1,0 +1,70 @@
+# Tests every change. On a tag, also builds the binaries with Nix and publishes them to the Hub.
+# Publishing needs the variable HUB_REPO_ID and the secret HF_TOKEN in the environment `hub`.
+name: Test and release
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/run
+
+  build:
+    if: github.ref_type == 'tag'
+    needs: test
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm] # The second builds the GB10's variant.
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 360
+    steps:
+      - uses: actions/checkout@v4
+      - uses: cachix/install-nix-action@v31
+      # Hugging Face's binary cache, without which Nix builds the builder's dependencies too.
+      - uses: cachix/cachix-action@v16
+        with:
+          name: huggingface
+      # A lock file that appeared now would make the tree dirty, and change the variants' ids.
+      - run: nix build --no-write-lock-file --print-build-logs --max-jobs 1
+      - name: Copy the variants out of the Nix store
+        run: cp --recursive --dereference --no-preserve=mode result/ variants
+      - uses: actions/upload-artifact@v4
+        with:
+          name: variants-${{ matrix.runner }}
+          path: variants
+          if-no-files-found: error
+
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    environment: hub
+    concurrency: publish
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: variants-*
+          merge-multiple: true
+          path: build
+      - run: pip install ".[publish]"
+      - run: python scripts/publish.py "$HUB_REPO_ID" --variants build
+        env:
+          HUB_REPO_ID: ${{ vars.HUB_REPO_ID }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
