@@ -1,10 +1,12 @@
 """Compiles every kernel for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
 It fails if an architecture exceeds its budget of CPU time, if the library does not link, or if the
-hardware FP4 conversion is not in exactly the Blackwell builds.
+hardware FP4 conversion is not in exactly the Blackwell builds. The GB10's build is for aarch64,
+and is linked too, if Debian's cross compiler is installed.
 """
 
 import argparse
+import platform
 import re
 import sys
 import tempfile
@@ -14,6 +16,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).absolute().parent.parent / "torch-ext"))
 
+from aarch64 import CROSS_COMPILER, CrossBuild
+
 from normkern._jit import BuildError
 from normkern._jit.build import Build
 from normkern._jit.sources import Sources, Unit, own_sources
@@ -21,7 +25,8 @@ from normkern._jit.targets import Target
 from normkern._jit.toolchain import find_nvcc
 
 BUDGET_SECONDS = 300
-TARGETS = ("sm_75", "sm_90", "sm_121a")
+GB10 = "sm_121a"
+TARGETS = ("sm_75", "sm_90", GB10)
 # Datacentre Blackwell differs only in which macros reveal FP4, and one file shows that.
 SPOT_CHECK_TARGET = "sm_100a"
 SPOT_CHECK_FILE = "quantize/quantize.cu"
@@ -36,20 +41,22 @@ def check(
     sources: Sources, kernels: Sequence[Unit], target: Target, log: Path, *, link: bool = False
 ) -> bool:
     """Compiles `kernels` for `target`, prints the findings and returns whether all is well."""
+    cross = str(target) == GB10 and CROSS_COMPILER is not None
+    cpu = "aarch64" if cross else platform.machine()
     with tempfile.TemporaryDirectory() as scratch:
-        build = Build(sources, find_nvcc([target]), Path(scratch), log)
+        build = (CrossBuild if cross else Build)(sources, find_nvcc([target]), Path(scratch), log)
         seconds = build.compile([keeping_ptx(unit) for unit in kernels], [target])
         has_fp4 = any(FP4_CONVERSION.search(p.read_text()) for p in Path(scratch).rglob("*.ptx"))
         faults = ["OVER BUDGET"] if seconds > BUDGET_SECONDS else []
         if has_fp4 != (target.suffix == "a"):
             faults.append("WRONG FP4 CONVERSION")
         print(
-            f"{target}: {len(kernels)} of {len(sources.kernels)} files, "
+            f"{target} on {cpu}: {len(kernels)} of {len(sources.kernels)} files, "
             f"{seconds:.0f} of {BUDGET_SECONDS} CPU s, "
             f"FP4 in {'hardware' if has_fp4 else 'software'}: {', '.join(faults) or 'ok'}",
             flush=True,
         )
-        if link:
+        if link or cross:
             seconds = build.compile(sources.binding, [target])
             megabytes = build.link().stat().st_size / 1e6
             print(f"binding: {seconds:.0f} CPU s, linked into {megabytes:.1f} MB", flush=True)
