@@ -1,14 +1,15 @@
-"""What every test folder shares: devices, launch limits and the split between xdist workers."""
+"""What every test folder shares: the build, devices, launch limits and xdist's split."""
 
 from __future__ import annotations
 
 import os
 
+import local_variant
 import pytest
 import torch
 
-from normkern._operators.limits import impose_limits
-
+# Not in a hook: pytest imports the other conftest files, and with them normkern, before any runs.
+VARIANT = local_variant.import_as_normkern()
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -18,9 +19,24 @@ def pytest_addoption(parser):
         action="store_true",
         help="plan every launch as a GB10 would: 48 multiprocessors and no clusters",
     )
+    parser.addoption(
+        "--variant",
+        choices=["prebuilt", "jit"],
+        help="fail unless the tests run on this kind of Hub variant, named by LOCAL_KERNELS",
+    )
+
+
+def pytest_report_header():
+    return [f"normkern: {VARIANT.__file__}, through get_kernel"] if VARIANT else []
 
 
 def pytest_configure(config):
+    wanted = config.getoption("variant")
+    if wanted and not (VARIANT and local_variant.kind_of(VARIANT) == wanted):
+        raise pytest.UsageError(
+            f"--variant={wanted} needs LOCAL_KERNELS=org/normkern=<a {wanted} variant's folder>, "
+            f"but get_kernel loaded {VARIANT.__file__ if VARIANT else 'nothing'}"
+        )
     # xdist keeps a group on one worker only under --dist=loadgroup, and two `huge` tests at once
     # would run out of memory. Its workers read the command line again, so they are told as well.
     if getattr(config.option, "dist", None) == "load":
@@ -49,8 +65,20 @@ def cuda(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def only_the_variant_is_imported():
+    """Runs after collection, when every test module has made its imports."""
+    if VARIANT:
+        import normkern
+
+        assert normkern is VARIANT
+        assert not local_variant.foreign_modules(VARIANT)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def suite_limits(pytestconfig):
     """The multiprocessors and blocks per cluster that this run imposes; 0 is the device's own."""
+    from normkern._operators.limits import impose_limits
+
     if not pytestconfig.getoption("gb10"):
         return 0, 0
     limits = 48, 1

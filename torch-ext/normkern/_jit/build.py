@@ -42,9 +42,11 @@ class Build:
         write_files(folder, {**sources.files, "torch-ext/registration.h": registration})
         log.write_text("")
 
-    def compile(self, units: Sequence[Unit], targets: Sequence[Target]) -> float:
+    def compile(
+        self, units: Sequence[Unit], targets: Sequence[Target], *, jobs: int | None = None
+    ) -> float:
         """Compiles `units` in parallel and returns the CPU seconds that they took."""
-        jobs = min(job_count(), len(units))
+        jobs = min(jobs or job_count(), len(units))
         say(f"compiling {len(units)} files for {', '.join(map(str, targets))}, {jobs} at a time")
         pool = ThreadPoolExecutor(jobs)
         try:
@@ -55,16 +57,19 @@ class Build:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def link(self) -> Path:
+    def link(self, *, shared_runtime: bool = False) -> Path:
         """Links the kernels and the binding, which must all have been compiled."""
         library = "normkern.so"
         objects = [f"{unit.path}.o" for unit in (*self._sources.kernels, *self._sources.binding)]
         # NVIDIA's pip packages keep the runtime in lib, but their nvcc looks only in lib64.
         folders = [f"-L{_TORCH / 'lib'}", f"-L{self._nvcc.path.parent.parent / 'lib'}"]
-        torch_libraries = ["-ltorch_cpu", "-ltorch_cuda"]
-        # A private, static CUDA runtime: torch's may be older than this nvcc's output needs.
-        flags = ["-shared", "--cudart=static", "--no-device-link", "-Xlinker=--no-undefined"]
-        self._run([*self._nvcc_call(), *flags, *objects, *folders, *torch_libraries, "-o", library])
+        libraries = ["-ltorch_cpu", "-ltorch_cuda"]
+        if shared_runtime:  # By its full name, since pip's packages have no libcudart.so.
+            libraries += ["--cudart=none", f"-l:libcudart.so.{self._nvcc.version.split('.')[0]}"]
+        else:  # A private one: torch's may be older than this nvcc's output needs.
+            libraries += ["--cudart=static"]
+        flags = ["-shared", "--no-device-link", "-Xlinker=--no-undefined"]
+        self._run([*self._nvcc_call(), *flags, *objects, *folders, *libraries, "-o", library])
         return self._folder / library
 
     def _command(self, unit: Unit, targets: Sequence[Target]) -> list[str]:
