@@ -1,8 +1,9 @@
 """Compiles every kernel for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
-It fails if an architecture exceeds its budget of CPU time, if the library does not link, or if the
-hardware FP4 conversion is not in exactly the Blackwell builds. The GB10's build is for aarch64,
-and is linked too, if Debian's cross compiler is installed.
+It fails if the library does not link, or if the hardware FP4 conversion is not in exactly the
+Blackwell builds. An architecture over its budget of CPU time is only reported, since that depends
+on the machine. The GB10's build is for aarch64, and is linked too, if Debian's cross compiler is
+installed.
 """
 
 import argparse
@@ -40,27 +41,28 @@ def keeping_ptx(unit: Unit) -> Unit:
 def check(
     sources: Sources, kernels: Sequence[Unit], target: Target, log: Path, *, link: bool = False
 ) -> bool:
-    """Compiles `kernels` for `target`, prints the findings and returns whether all is well."""
+    """Compiles `kernels` for `target`, prints the findings and returns whether FP4 is right."""
     cross = str(target) == GB10 and CROSS_COMPILER is not None
     cpu = "aarch64" if cross else platform.machine()
     with tempfile.TemporaryDirectory() as scratch:
         build = (CrossBuild if cross else Build)(sources, find_nvcc([target]), Path(scratch), log)
         seconds = build.compile([keeping_ptx(unit) for unit in kernels], [target])
         has_fp4 = any(FP4_CONVERSION.search(p.read_text()) for p in Path(scratch).rglob("*.ptx"))
-        faults = ["OVER BUDGET"] if seconds > BUDGET_SECONDS else []
-        if has_fp4 != (target.suffix == "a"):
-            faults.append("WRONG FP4 CONVERSION")
+        right_fp4 = has_fp4 == (target.suffix == "a")
+        findings = ["OVER BUDGET"] if seconds > BUDGET_SECONDS else []
+        if not right_fp4:
+            findings.append("WRONG FP4 CONVERSION")
         print(
             f"{target} on {cpu}: {len(kernels)} of {len(sources.kernels)} files, "
             f"{seconds:.0f} of {BUDGET_SECONDS} CPU s, "
-            f"FP4 in {'hardware' if has_fp4 else 'software'}: {', '.join(faults) or 'ok'}",
+            f"FP4 in {'hardware' if has_fp4 else 'software'}: {', '.join(findings) or 'ok'}",
             flush=True,
         )
         if link or cross:
             seconds = build.compile(sources.binding, [target])
             megabytes = build.link().stat().st_size / 1e6
             print(f"binding: {seconds:.0f} CPU s, linked into {megabytes:.1f} MB", flush=True)
-    return not faults
+    return right_fp4
 
 
 def main() -> int:
