@@ -62,11 +62,11 @@ def microseconds(job: Job, device: str) -> float:
         return gpu_microseconds(make_call, case.bytes_moved)
 
     if job.implementation == "copy":
-        return min(clock(partial(_bind_copy, copy, case.bytes_moved, draw)) for copy in COPIES)
+        return min(clock(partial(bind_copy, copy, case.bytes_moved, draw)) for copy in COPIES)
     return clock(lambda: case.bind(job.implementation, case.inputs(draw)))
 
 
-def _bind_copy(copy: Callable[[Tensor], Tensor], bytes_moved: int, draw: Draw) -> Call:
+def bind_copy(copy: Callable[[Tensor], Tensor], bytes_moved: int, draw: Draw) -> Call:
     # Half of the bytes are read and half are written, in whole 16-byte vectors.
     words = 4 * (bytes_moved // 32)
     return partial(copy, draw.bias((words,), torch.float32).view(torch.int32))

@@ -27,9 +27,9 @@ class CaptureError(RuntimeError):
     """A graph capture failed, which leaves the process's CUDA allocator unusable."""
 
 
-def plan_rotation(bytes_moved: int, l2_bytes: int) -> tuple[int, int]:
+def plan_rotation(bytes_moved: int, l2_bytes: int, effort: float = 1.0) -> tuple[int, int]:
     """How many sets of buffers a replay goes through, and how many times."""
-    calls = min(math.ceil(BYTES_PER_REPLAY / bytes_moved), MOST_CALLS_PER_REPLAY)
+    calls = math.ceil(effort * min(BYTES_PER_REPLAY / bytes_moved, MOST_CALLS_PER_REPLAY))
     sets = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / bytes_moved)), calls)
     return sets, calls // sets
 
@@ -49,10 +49,13 @@ def capture(call: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
     return graph, result
 
 
-def gpu_microseconds(make_call: Callable[[], Call], bytes_moved: int) -> float:
-    """The median time of a call. Each `make_call()` must bring its own inputs."""
+def gpu_microseconds(make_call: Callable[[], Call], bytes_moved: int, effort: float = 1.0) -> float:
+    """The median time of a call. Each `make_call()` must bring its own inputs.
+
+    An `effort` below one makes the replays shorter and fewer.
+    """
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-    sets, rounds = plan_rotation(bytes_moved, l2_bytes)
+    sets, rounds = plan_rotation(bytes_moved, l2_bytes, effort)
     calls = [make_call() for _ in range(sets)]
     calls[0]()
 
@@ -64,7 +67,7 @@ def gpu_microseconds(make_call: Callable[[], Call], bytes_moved: int) -> float:
 
     graph, _ = capture(rotate)
     (estimate,) = _replay_milliseconds(graph, 1)
-    replays = min(max(int(MILLISECONDS_PER_TIMING / estimate), FEWEST_REPLAYS), MOST_REPLAYS)
+    replays = min(max(int(effort * MILLISECONDS_PER_TIMING / estimate), FEWEST_REPLAYS), MOST_REPLAYS)
     return statistics.median(_replay_milliseconds(graph, replays)) * 1e3 / (sets * rounds)
 
 

@@ -1,0 +1,97 @@
+"""Times every op and format at random shapes, and prints the median and the worst of each."""
+
+import argparse
+import json
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import machine
+from benchmarks.progress import Progress
+from benchmarks.sweep.measure import PooledDraw, copy_microseconds, microseconds
+from benchmarks.sweep.shapes import FAMILIES, SIZES
+from benchmarks.table import align
+
+BENCHMARKS = Path(__file__).parent.parent
+FILE = "sweep.jsonl"
+
+Record = dict[str, Any]
+
+
+def run(match: str, count: int) -> list[Record]:
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+    families = [family for family in FAMILIES if match in family.name]
+    progress, records = Progress("timing", len(families)), []
+    for family in families:
+        draw = PooledDraw("cuda", family.fp32_parameters)
+        for size in SIZES:
+            for case in family.cases(size, count):
+                ours = microseconds(case, "normkern", draw)
+                records.append(
+                    {
+                        "op": family.name,
+                        "size": size,
+                        "shape": case.shape,
+                        "microseconds": round(ours, 2),
+                        "of_copy": round(copy_microseconds(case.bytes_moved) / ours, 3),
+                    }
+                )
+        torch.cuda.empty_cache()  # Every graph has left a pool of its own.
+        progress.advance()
+    return records
+
+
+def render(header: Record, records: list[Record]) -> str:
+    groups: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for record in records:
+        groups[record["op"]][record["size"]].append(record)
+    lines = [["[of copy: median, worst]", *SIZES]]
+    lines += [[op, *(_summary(sizes[size]) for size in SIZES)] for op, sizes in groups.items()]
+    return f"{header['gpu']}, {header['date']}\n{align(lines, left=(0, 1, 2, 3, 4))}"
+
+
+def _summary(records: list[Record]) -> str:
+    if not records:
+        return "-"
+    median = statistics.median(record["of_copy"] for record in records)
+    worst = min(records, key=lambda record: record["of_copy"])
+    return f"{median:4.0%} {worst['of_copy']:4.0%} {'x'.join(map(str, worst['shape']))}"
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    add = parser.add_argument
+    add("--match", default="", metavar="TEXT", help="run only the ops whose name contains this")
+    add("--shapes", type=int, default=10, help="for each op and size (default: 10)")
+    add("--out", type=Path, default=BENCHMARKS / "scratch", metavar="DIR", help=f"gets {FILE}")
+    add(
+        "--report",
+        type=Path,
+        nargs="?",
+        const=BENCHMARKS / "results",
+        metavar="DIR",
+        help="time nothing; print the results in DIR (default: benchmarks/results)",
+    )
+    options = parser.parse_args(argv)
+
+    path = (options.report or options.out) / FILE
+    if not options.report:
+        if not torch.cuda.is_available():
+            sys.exit("The sweep needs a CUDA GPU. --report prints stored results without one.")
+        lines = [machine.describe("cuda"), *run(options.match, options.shapes)]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if not path.exists():
+        sys.exit(f"There is no {path}.")
+    header, *records = map(json.loads, path.read_text().splitlines())
+    print(render(header, records))
+
+
+if __name__ == "__main__":
+    main()

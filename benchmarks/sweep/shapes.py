@@ -1,0 +1,98 @@
+"""The ops of the sweep, and the random shapes that each is given."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from benchmarks.case import Case
+from benchmarks.formats import Format
+from benchmarks.ops.activation import Activation
+from benchmarks.ops.add_rmsnorm import AddRMSNorm
+from benchmarks.ops.backward import Backward
+from benchmarks.ops.gated import Gated
+from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
+from benchmarks.ops.quantize import ActivationQuant, LayerNormQuant, Quantize, RMSNormQuant
+from benchmarks.ops.rmsnorm import RMSNorm
+from benchmarks.suites import FORMATS, FP8_ROW, NVFP4_ROW
+
+FP32 = torch.float32
+NARROWEST, WIDEST = 64, 65536
+LARGE_BYTES = 256 * 2**20
+SIZES = ("large", "large, odd", "medium", "few rows")
+
+Make = Callable[[tuple[int, int]], Case]
+
+
+@dataclass(frozen=True)
+class Family:
+    """One op with one set of options, at any shape."""
+
+    make: Make
+    fp32_parameters: bool = False
+
+    @property
+    def name(self) -> str:
+        name = self.make((1, 128)).label.replace(" 1x128", "")
+        return name + " weight_fp32" * self.fp32_parameters
+
+    @property
+    def step(self) -> int:
+        """The widths that it takes are the multiples of this."""
+        format: Format | None = getattr(self.make((1, 128)), "format", None)
+        return (format.group or format.block or 1) if format else 1
+
+    def cases(self, size: str, count: int) -> Iterator[Case]:
+        if size == "large, odd" and self.step > 1:
+            return
+        draw = random.Random(f"{self.name} {size}")
+        for index in range(count):
+            width = _width(draw, index / count, (index + 1) / count, max(self.step, 8))
+            if size == "large, odd":
+                width += 1
+            row_bytes = self.make((2, width)).bytes_moved - self.make((1, width)).bytes_moved
+            if size == "few rows":
+                rows = round(_log_uniform(draw, 1, 32))
+            elif size == "medium":
+                rows = math.ceil(_log_uniform(draw, 2**21, 2**26) / row_bytes)
+            else:
+                rows = math.ceil(LARGE_BYTES / row_bytes)
+            yield self.make((rows, width))
+
+
+def _log_uniform(draw: random.Random, low: float, high: float) -> float:
+    return low * (high / low) ** draw.random()
+
+
+def _width(draw: random.Random, start: float, end: float, step: int) -> int:
+    """From that part of the range, so that a few draws cover all of it."""
+    width = NARROWEST * (WIDEST / NARROWEST) ** draw.uniform(start, end)
+    if draw.random() < 0.25:
+        # The plan changes at powers of two, and just past one the most threads are idle.
+        return (2 ** int(math.log2(width)) // step + 1) * step
+    return math.ceil(width / step) * step
+
+
+def _backward(make: Make) -> Make:
+    return lambda shape: Backward.of(make(shape))
+
+
+_NORMS: tuple[Make, ...] = (RMSNorm, AddRMSNorm, LayerNorm, AddLayerNorm, Gated)
+_PLAIN: tuple[Make, ...] = (*_NORMS, Activation)
+_PRODUCERS = (Quantize, RMSNormQuant, LayerNormQuant, ActivationQuant)
+
+FAMILIES = (
+    *(Family(make) for make in _PLAIN),
+    *(Family(partial(make, dtype=FP32)) for make in (RMSNorm, LayerNorm, Gated, Activation)),
+    *(Family(make, fp32_parameters=True) for make in _NORMS),
+    Family(partial(AddRMSNorm, residual_dtype=FP32)),
+    *(Family(partial(make, format=format)) for make in _PRODUCERS for format in FORMATS),
+    *(Family(partial(make, format=FP8_ROW, dtype=FP32)) for make in _PRODUCERS),
+    *(Family(partial(RMSNormQuant, format=format), True) for format in (FP8_ROW, NVFP4_ROW)),
+    *(Family(_backward(make)) for make in _PLAIN),
+    *(Family(_backward(partial(make, dtype=FP32))) for make in (RMSNorm, LayerNorm)),
+    Family(_backward(RMSNorm), fp32_parameters=True),
+)
