@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 
 import local_variant
 import pytest
@@ -20,6 +21,12 @@ def pytest_addoption(parser):
         help="plan every launch as a GB10 would: 48 multiprocessors and no clusters",
     )
     parser.addoption(
+        "--cases",
+        type=int,
+        default=780,
+        help="how many calls tests/ops/test_properties.py draws for each device",
+    )
+    parser.addoption(
         "--variant",
         choices=["prebuilt", "jit"],
         help="fail unless the tests run on this kind of Hub variant, named by LOCAL_KERNELS",
@@ -28,6 +35,21 @@ def pytest_addoption(parser):
 
 def pytest_report_header():
     return [f"normkern: {VARIANT.__file__}, through get_kernel"] if VARIANT else []
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up the drawn cases that ran, from the reports, which xdist's workers send too."""
+    ran, failed = Counter(), Counter()
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            if counts := dict(getattr(report, "user_properties", ())).get("drawn cases"):
+                device, cases, failures = counts
+                ran[device] += cases
+                failed[device] += failures
+    for device in ran:
+        terminalreporter.line(
+            f"drawn cases on {device}: {ran[device]} ran, {failed[device]} failed"
+        )
 
 
 def pytest_configure(config):

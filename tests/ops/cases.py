@@ -26,6 +26,14 @@ WIDTHS = (
 # One of each of those kinds, for tests with a sweep of their own. Every format divides them.
 KINDS_OF_WIDTH = (128, 2304, 41_088, 262_272)
 
+# Multiprocessors and blocks per cluster that send a small input down each kind of launch.
+PLANS = {
+    "default plan": (0, 0),
+    "many-rows plan": (1, 0),
+    "few-rows plan": (100_000, 0),
+    "plan without clusters": (1, 1),
+}
+
 
 def shape_for(width):
     """Enough rows to fill several blocks and leave the last one short, and never under three."""
@@ -42,7 +50,7 @@ def randn(shape, dtype, device, mean=0.0, spread=1.0):
 def format_on(device, format):
     if getattr(format, "scale", None) is None:
         return format
-    return dataclasses.replace(format, scale=format.scale.to(device, copy=True))
+    return dataclasses.replace(format, scale=format.scale.to(device, non_blocking=True, copy=True))
 
 
 def width_step(format):

@@ -5,13 +5,7 @@ import torch
 
 from normkern._operators.limits import impose_limits
 
-# Multiprocessors and blocks per cluster that send a small input down each kind of launch.
-PLANS = {
-    "default plan": (0, 0),
-    "many-rows plan": (1, 0),
-    "few-rows plan": (100_000, 0),
-    "plan without clusters": (1, 1),
-}
+from .cases import PLANS
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -29,15 +23,25 @@ def seed():
 
 
 @pytest.fixture
-def plans(device, suite_limits):
-    """`for plan in plans():` runs its body under each launch plan, the default one first."""
+def use_plan(device, suite_limits):
+    """`use_plan(name)` imposes one of `PLANS` until the test ends."""
     anchor = torch.empty(1, device=device)
 
-    def each_plan():
-        for name, limits in PLANS.items():
-            impose_limits(anchor, *(ours or suites for ours, suites in zip(limits, suite_limits)))
-            yield name
-        impose_limits(anchor, *suite_limits)
+    def impose(name):
+        impose_limits(anchor, *(ours or suites for ours, suites in zip(PLANS[name], suite_limits)))
 
-    yield each_plan
+    yield impose
     impose_limits(anchor, *suite_limits)
+
+
+@pytest.fixture
+def plans(use_plan):
+    """`for plan in plans():` runs its body under each launch plan, the default one first."""
+
+    def each_plan():
+        for name in PLANS:
+            use_plan(name)
+            yield name
+        use_plan("default plan")
+
+    return each_plan

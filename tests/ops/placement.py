@@ -77,15 +77,18 @@ def place(tensor, layout=DENSE):
     return dirty(tensor, layout).copy_(tensor)
 
 
+def overwritten_guards(tensor):
+    """A mask over the whole buffer that `tensor` lies in."""
+    view = bits(tensor)
+    whole = view.new_empty(0).set_(view.untyped_storage()).clone()
+    guard = -1 if view.dtype.is_signed else GUARD_BYTE
+    whole.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(guard)
+    return whole != guard
+
+
 def assert_guards_intact(tensors, where=""):
     """Nothing around these tensors, or between their rows, has been written."""
     __tracebackhide__ = True
-    counts = []
-    for tensor in tensors.values():
-        view = bits(tensor)
-        whole = view.new_empty(0).set_(view.untyped_storage()).clone()
-        guard = -1 if view.dtype.is_signed else GUARD_BYTE
-        whole.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(guard)
-        counts.append((whole != guard).sum())
+    counts = [overwritten_guards(tensor).sum() for tensor in tensors.values()]
     for name, count in zip(tensors, torch.stack(counts).tolist()):
         assert count == 0, f"{where}: {count} elements outside {name} were overwritten"

@@ -8,13 +8,32 @@ import torch
 
 import normkern as nk
 
-from . import formulas
+from . import bounds, formulas
 from .backward import gradients, incoming_for
-from .cases import BF16, DIFFERENTIABLE, GATE_AND_UP, OPS, RMSNORM, each, map_tensors, randn
+from .cases import (
+    ACT_AND_MUL_QUANT,
+    BF16,
+    DIFFERENTIABLE,
+    FORMATS,
+    OPS,
+    RMSNORM,
+    ROWS,
+    each,
+    map_tensors,
+)
 from .compare import assert_follows, assert_identical, bits, named
 from .probes import allocated_bytes
+from .repeating import PERIOD, RepeatingRows, assert_repeats
+from .verdict import Verdict
 
 GIB = 2**30
+# A packed gate and up halve the result. With a separate `up` it too passes the boundaries.
+LARGE_CASES = [
+    *OPS.values(),
+    ACT_AND_MUL_QUANT.but(input=ROWS, up=ROWS, format=FORMATS["fp8-static"]),
+]
+# The inputs share one, and a backward pass adds three. The fifth is for the allocator's gaps.
+TENSORS_AT_ONCE = 5
 
 
 def huge(test):
@@ -71,16 +90,57 @@ def test_more_rows_than_a_grid_has_in_y_or_z(case, shape, cuda):
             assert_same_as_alone(case, arguments, incoming, windows, f"{where}, backward")
 
 
-def check_across_boundaries(case, shape, device, backward):
-    rows, width = shape
-    if case.keywords["input"] is GATE_AND_UP:
-        rows //= 2  # The input still has all the elements.
-    boundaries = [k * 2**30 // width for k in range(1, 5)]
-    windows = [slice(max(at - 2, 0), at + 2) for at in (0, *boundaries, rows - 2) if at < rows]
-    arguments = case.arguments((rows, width), device)
-    incoming = {"out": randn((rows, width), case.dtype, device)} if backward else None
-    where = f"{case.op.__name__}{', backward' if backward else ''}"
-    assert_same_as_alone(case, arguments, incoming, windows, where)
+def check_repeating_rows(case, pool):
+    """Every row of every result, and of its gradients, has the bits of its short original."""
+    whole, period = pool.arguments(case)
+    name, results = case.op.__name__, named(case.op(**period))
+    assert_repeats(named(case.op(**whole)), results, name)
+    if case.formula is None:
+        return
+    rows = case.row_operands()
+    incoming = {key: pool.rows(len(whole["input"]), shift=3 + i) for i, key in enumerate(results)}
+    short = {key: tensor[:PERIOD].clone() for key, tensor in incoming.items()}
+    expected = gradients(case.op, period, short, rows)
+    assert_repeats(gradients(case.op, whole, incoming, rows), expected, f"{name}, backward")
+
+
+def check_parameter_gradients(case, pool):
+    """Only a few rows have a gradient, or the loss of some would vanish in the sum of a million."""
+    whole, _ = pool.arguments(case)
+    names = [name for name in ("weight", "bias") if name in whole]
+    input = whole["input"]
+    count, width = input.shape
+    boundaries = [at // width for at in range(0, (count - 4) * width, 2**30)]
+    windows = [slice(max(row - 2, 0), row + 2) for row in (*boundaries, count)]
+
+    def chosen(tensor):
+        return torch.cat([tensor[window] for window in windows])
+
+    grad = input.new_zeros(input.shape)
+    for window in windows:
+        grad[window].normal_()
+    few = {**whole, **{name: chosen(whole[name]) for name in case.row_operands()}}
+    intervals = bounds.model(case.op, few, named(case.op(**few))).gradients({"out": chosen(grad)})
+    verdict = Verdict()
+    verdict.within(gradients(case.op, whole, {"out": grad}, names), intervals, case.op.__name__)
+    verdict.assert_passed()
+
+
+def check_every_op(rows, width, device, make_room):
+    pool = None
+    for case in sorted(LARGE_CASES, key=lambda case: (case.widths([width])[0], str(case.dtype))):
+        (own_width,) = case.widths([width])
+        if pool is None or (pool.width, pool.dtype) != (own_width, case.dtype):
+            pool = None  # Its memory must be free before more is asked for.
+            make_room(TENSORS_AT_ONCE * rows * own_width * case.dtype.itemsize)
+            pool = RepeatingRows(rows, own_width, case.dtype, device)
+        check_repeating_rows(case, pool)
+        if case.formula is not None and "weight" in case.keywords:
+            check_parameter_gradients(case, pool)
+
+
+def test_rows_that_repeat_give_results_that_repeat(device):
+    check_every_op(70, 264, device, make_room=lambda needed: None)
 
 
 @huge
@@ -88,20 +148,15 @@ def check_across_boundaries(case, shape, device, backward):
     "shape",
     {
         "past-2^31": (175_000, 12_288),
-        "past-2^31-narrow": (2**23 + 16, 256),
         "past-2^32": (2**20 + 16, 4096),
+        "past-2^32-narrow": (2**24 + 16, 256),
         "past-2^32-ragged": (2**19 + 80, 8191),
         "past-2^32-clusters": (2**16 + 16, 65_536),
         "past-2^32-streamed": (2**14 + 16, 262_272),
     },
 )
-def test_rows_on_both_sides_of_32_bit_boundaries(shape, cuda, reserve):
-    forward = ["rmsnorm", "add_layernorm", "silu_and_mul", "rmsnorm_quant", "act_and_mul_quant"]
-    calls = [(name, False) for name in forward] + [("layernorm", True), ("silu_and_mul", True)]
-    for name, backward in calls:
-        reserve(4 * math.prod(shape) * BF16.itemsize)
-        (width,) = OPS[name].widths(shape[1:])
-        check_across_boundaries(OPS[name], (shape[0], width), cuda, backward)
+def test_every_op_and_gradient_beyond_32_bit_offsets(shape, cuda, reserve):
+    check_every_op(*shape, cuda, reserve)
 
 
 @huge

@@ -30,6 +30,7 @@ from .cases import (
 )
 from .compare import assert_follows, assert_identical, named
 from .placement import LAYOUTS, assert_guards_intact, dirty, place
+from .unfused import unquantized_call
 
 FUSED = {name: case for name, case in PRODUCERS.items() if case is not QUANTIZE}
 OPTIONS = {
@@ -49,21 +50,13 @@ OPTIONS = {
 }
 
 
-def unfused(op, input, format, residual=None, keep_normed=False, activation="silu", **options):
+def unfused(producer, format, keep_normed=False, **arguments):
     """What a producer should return, from the unquantised op and `quantize`. It has no `rms`."""
-    summed = None
-    if op is nk.act_and_mul_quant and activation == "silu":
-        rows = nk.silu_and_mul(input, **options)
-    elif op is nk.act_and_mul_quant:
-        approximate = "tanh" if activation == "gelu_tanh" else "none"
-        rows = nk.gelu_and_mul(input, **options, approximate=approximate)
-    elif residual is None:
-        rows = (nk.rmsnorm if op is nk.rmsnorm_quant else nk.layernorm)(input, **options)
-    else:
-        add_norm = nk.add_rmsnorm if op is nk.rmsnorm_quant else nk.add_layernorm
-        rows, summed = add_norm(input, residual, **options)
-    result = nk.quantize(rows, format)
-    return dataclasses.replace(result, residual=summed, normed=rows if keep_normed else None)
+    op, arguments = unquantized_call(producer, format, **arguments)
+    rows = named(op(**arguments))
+    normed = rows["out"] if keep_normed else None
+    result = nk.quantize(rows["out"], format)
+    return dataclasses.replace(result, residual=rows.get("summed"), normed=normed)
 
 
 def assert_equals_unfused(op, arguments, result, where):

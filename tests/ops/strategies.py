@@ -1,0 +1,210 @@
+"""Hypothesis strategies for whole calls. Each list starts with its most ordinary choice."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import hypothesis
+import torch
+from hypothesis import strategies as st
+
+import normkern as nk
+
+from .cases import ALL_FORMATS, BF16, FP16, FP32, PLANS, width_step
+from .placement import DENSE, LAYOUTS, Layout
+from .values import EXTREME, KINDS, ORDINARY, Values
+
+NORMS = ("rmsnorm", "layernorm", "add_rmsnorm", "add_layernorm", "gated_rmsnorm")
+ACTIVATIONS = ("silu_and_mul", "gelu_and_mul")
+PRODUCERS = ("rmsnorm_quant", "layernorm_quant", "act_and_mul_quant", "quantize")
+VLLM = "silu_and_mul_quant"
+DIFFERENTIABLE = (*NORMS, *ACTIVATIONS)
+EVERY_OP = (*DIFFERENTIABLE, *PRODUCERS, *DIFFERENTIABLE, *PRODUCERS, VLLM)
+
+# A launch plan changes at powers of two and at three times those.
+EDGES = sorted(factor * 2**power for factor in (2, 3) for power in range(18))[:-1]
+WIDTH_EDGES = (768, *EDGES, *[edge for edge in EDGES if 16 <= edge <= 16_384] * 2)
+ROW_COUNTS = (5, 0, 1, 1, 2, 3, 4, 7, 8, 9, 17, 31, 33, 64, 127, 129, 133, 265, 530)
+ELEMENT_LIMITS = (*[2**13] * 8, *[2**15] * 8, *[2**17] * 3, 2**20)
+ALIGNED_LAYOUTS = (DENSE, Layout(8), Layout(gaps=(0, 24)), Layout(gaps=(0, 8, 16, 32)))
+ANY_LAYOUTS = (DENSE, *LAYOUTS.values(), Layout(3, (0, 1)), Layout(7), Layout(2, (0, 2)))
+GIVEN_SCALES = (0.03, 0.0007, 1.0, 0.5, 37.0)
+
+
+@dataclasses.dataclass
+class Call:
+    """All that a case depends on. Its repr is the source code that makes it again."""
+
+    op: str
+    tensors: dict[str, Values]
+    options: dict[str, object]
+    plan: str = "default plan"
+    out: Layout | None = None  # Where the caller puts the result.
+    inplace: bool = False
+    incoming: dict[str, Values] = dataclasses.field(default_factory=dict)
+    differentiated: tuple[str, ...] = ()
+    seed: int = 0
+
+
+@functools.cache
+def _indices(count):
+    return st.sampled_from(range(count))  # Building a strategy costs more than drawing from it.
+
+
+class _Drawer:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def pick(self, *choices):
+        return choices[self.draw(_indices(len(choices)))] if len(choices) > 1 else choices[0]
+
+    def call(self, ops):
+        op = self.pick(*ops)
+        self.dtype = self.pick(BF16, FP16, FP32)
+        # Chosen for the whole call, since one odd tensor keeps it from the specialised kernels.
+        self.mixed = self.pick(False, False, True)
+        self.layouts = self.pick((DENSE,), ALIGNED_LAYOUTS, ANY_LAYOUTS)
+        self.extreme = self.pick(False, True)
+        options = {"format": self.format()} if op in PRODUCERS else {}
+        self.shape = self.result_shape(width_step(options["format"]) if options else 1)
+
+        call = Call(op, {}, options, self.pick(*PLANS))
+        if op == "quantize":
+            call.tensors["input"] = self.rows(self.dtype, reach=120)
+        elif "_and_mul" in op:
+            self.add_activation(call)
+        else:
+            self.add_norm(call)
+        if op in DIFFERENTIABLE and self.pick(False, True):
+            self.add_backward(call)
+        else:
+            self.add_destination(call)
+        return call
+
+    def format(self):
+        format = self.pick(*ALL_FORMATS.values())
+        if getattr(format, "scale", None) is not None:
+            return dataclasses.replace(format, scale=torch.tensor([self.pick(*GIVEN_SCALES)]))
+        if isinstance(format, nk.NVFP4):
+            return dataclasses.replace(format, divisor=self.pick(2688.0, 1536.0))
+        return format
+
+    def result_shape(self, step):
+        edge = self.pick(*WIDTH_EDGES)
+        between = edge // 56 * 8
+        width = edge + self.pick(0, 0, 8, -8, between, -between, 1, -1, 2, -4, between + 3)
+        width = math.ceil(max(width, 1) / step) * step
+        rows = min(self.pick(*ROW_COUNTS), max(self.pick(*ELEMENT_LIMITS) // width, 2))
+        outer = self.pick((), (), (2,), (3,), (1,), (2, 2), (3, 1, 2), (2, 2, 2))
+        if rows == 1 and not outer:
+            return self.pick((1, width), (width,))
+        if math.prod(outer) * width > 2**19:
+            outer = ()
+        return (*outer, math.ceil(rows / math.prod(outer)), width)
+
+    def rows(self, dtype, shape=None, reach=40):
+        kind = self.pick(*(KINDS if self.extreme else ORDINARY))
+        return Values(shape or self.shape, dtype, kind, reach, self.pick(*self.layouts))
+
+    def factors(self, dtype, shape):
+        kind = self.pick(*ORDINARY, *([*ORDINARY, *EXTREME] if self.extreme else ()))
+        return Values(shape, dtype, kind, layout=self.pick(*self.layouts))
+
+    def parameter_dtype(self):
+        others = (BF16, FP16) if self.dtype == FP32 else (FP32, FP32)
+        return self.pick(self.dtype, *others) if self.mixed else self.dtype
+
+    def parameter(self):
+        *leading, width = self.shape
+        if self.pick(True, True, False):
+            return self.factors(self.parameter_dtype(), (width,))
+        kept = [self.pick(size, 1) for size in leading][self.pick(0, 1) :]
+        return self.factors(self.parameter_dtype(), (*kept, width))
+
+    def add_activation(self, call):
+        if call.op == VLLM or self.pick(True, False):
+            call.tensors["input"] = self.rows(self.dtype, (*self.shape[:-1], 2 * self.shape[-1]))
+        else:
+            call.tensors.update(input=self.rows(self.dtype), up=self.rows(self.dtype))
+        if call.op == "gelu_and_mul":
+            call.options["approximate"] = self.pick("none", "tanh")
+        elif call.op == "act_and_mul_quant":
+            call.options["activation"] = self.pick("silu", "gelu", "gelu_tanh")
+        elif call.op == VLLM:
+            call.options["scale"] = self.pick(*GIVEN_SCALES)
+            call.options["dtype"] = self.pick(torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+    def add_norm(self, call):
+        op, tensors, options = call.op, call.tensors, call.options
+        tensors["input"] = self.rows(self.dtype)
+        options["eps"] = self.pick(1e-6, 1e-5, 1e-12, 0.25, 0.0)
+        options["rounding"] = self.pick("once", "stepwise")
+        if self.pick(True, True, True, False):
+            tensors["weight"] = self.parameter()
+            options["weight_offset"] = self.pick(0.0, 0.0, 1.0, -0.375)
+        if self.pick(True, True, True, False) == ("layernorm" in op):
+            tensors["bias"] = self.parameter()
+        if op.startswith("add_") or (op in PRODUCERS and self.pick(False, True)):
+            dtype = self.pick(self.dtype, FP32) if self.mixed else self.dtype
+            tensors["residual"] = self.rows(dtype)
+        if op.startswith("add_") and self.pick(False, False, True):
+            tensors["input_scale"] = self.parameter()
+        if op == "gated_rmsnorm":
+            tensors["gate"] = self.rows(self.parameter_dtype(), reach=12)
+            options["activation"] = self.pick("silu", "sigmoid")
+            options["gate_first"] = self.pick(False, True)
+        if op in PRODUCERS:
+            options["keep_normed"] = self.pick(False, True)
+            options.update({name: None for name in ("weight", "bias") if name not in tensors})
+        elif self.mixed:
+            options["out_dtype"] = self.pick(None, None, FP32, BF16, FP16)
+
+    def add_backward(self, call):
+        call.incoming["out"] = self.factors(call.options.get("out_dtype") or self.dtype, self.shape)
+        if "residual" in call.tensors and self.pick(True, False):
+            call.incoming["summed"] = self.factors(call.tensors["residual"].dtype, self.shape)
+        some = tuple(name for name in call.tensors if self.pick(True, True, True, False))
+        call.differentiated = some or ("input",)
+
+    def add_destination(self, call):
+        can_replace_input = call.op in ("rmsnorm", "layernorm") or (
+            call.op in ACTIVATIONS and "up" in call.tensors
+        )
+        if "residual" in call.tensors or can_replace_input:
+            same_dtype = call.options.get("out_dtype") in (None, self.dtype)
+            call.inplace = same_dtype and self.pick(False, True)
+        takes_out = call.op in ("rmsnorm", "layernorm", *ACTIVATIONS) and not call.inplace
+        if call.op in (*PRODUCERS, VLLM) or (takes_out and self.pick(True, True, False)):
+            call.out = self.pick(*self.layouts)
+
+
+@st.composite
+def calls(draw, ops=EVERY_OP):
+    return _Drawer(draw).call(ops)
+
+
+def draw_calls(count, seed, ops=EVERY_OP):
+    """The same `count` calls for the same `seed`, each with values of its own.
+
+    They are checked afterwards, so that one run shows every failure and none is shrunk at the cost
+    of GPU time.
+    """
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count + 1,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        derandomize=False,  # In CI it is on by default, with one seed for all callers.
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(calls(ops))
+    def collect(call):
+        drawn.append(dataclasses.replace(call, seed=seed * 1_000_000 + len(drawn)))
+
+    collect()
+    return drawn[1:]  # Every seed starts with the same, simplest call.

@@ -1,0 +1,151 @@
+"""The bounds of the drawn tests admit plain fp32 arithmetic, and exclude what faults give."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import normkern as nk
+
+from . import bounds, formulas
+from .backward import gradients, incoming_for
+from .cases import (
+    ADD_RMSNORM,
+    FP32,
+    GATED_RMSNORM,
+    GELU_AND_MUL,
+    LAYERNORM,
+    RMSNORM,
+    ROWS,
+    SILU_AND_MUL,
+    each,
+    map_tensors,
+)
+from .compare import named
+from .strategies import DIFFERENTIABLE, draw_calls
+from .verdict import Verdict
+
+CPU = torch.device("cpu")
+
+
+def check_eager(call):
+    """Eager PyTorch sums in fp32, as the kernels do and the CPU path does not."""
+    torch.manual_seed(call.seed)
+    op, formula = getattr(nk, call.op), getattr(formulas, call.op)
+    arguments = {name: values.make(CPU) for name, values in call.tensors.items()}
+    if call.incoming or arguments["input"].dtype == FP32:
+        # Or eager code would round to 16 bits where the ops do not.
+        arguments = map_tensors(torch.Tensor.float, arguments)
+    arguments.update({name: v for name, v in call.options.items() if name != "out_dtype"})
+    verdict, result = Verdict(), named(formula(**arguments))
+    model = bounds.model(op, arguments, result)
+    verdict.within(result, model.results(), f"{call}, forward")
+    if call.incoming:
+        incoming = {name: values.make(CPU).float() for name, values in call.incoming.items()}
+        found = gradients(formula, arguments, incoming)
+        verdict.within(found, model.gradients(incoming), f"{call}, backward")
+    verdict.assert_passed()
+
+
+def test_eager_fp32_is_within_the_bounds():
+    for call in draw_calls(150, seed=1000, ops=DIFFERENTIABLE):
+        check_eager(call)
+
+
+def rmsnorm_with(mean_square):
+    def formula(input, weight, eps=1e-6):
+        x = input.float()
+        return (x * weight * (mean_square(x * x) + eps).rsqrt()).to(input.dtype)
+
+    return formula
+
+
+def mean(x):
+    return x.mean(-1, keepdim=True)
+
+
+def one_pass_layernorm(input, weight, bias):
+    return (input - mean(input)) * (
+        mean(input**2) - mean(input) ** 2 + 1e-5
+    ).rsqrt() * weight + bias
+
+
+def layernorm_with_a_constant_mean(input, weight, bias):
+    centered = input.float() - mean(input.float()).detach()
+    return formulas.rmsnorm(centered, 1e-5, input.dtype, weight=weight, bias=bias)
+
+
+def without_the_last_rows_weight_gradient(input, weight):
+    weights = torch.cat([weight.float().expand(len(input) - 1, -1), weight.detach().float()[None]])
+    return formulas.rmsnorm(input, weight=weights)
+
+
+def truncated(input, weight):
+    wide = formulas.rmsnorm(input, weight=weight, out_dtype=FP32)
+    return (wide.view(torch.int32) & -(2**16)).view(FP32).to(input.dtype)
+
+
+def unrounded_sum(input, residual, weight):
+    normed, summed = formulas.add_rmsnorm(input, residual.float(), weight=weight)
+    return normed, summed.to(residual.dtype)
+
+
+def instead(formula, **options):
+    return lambda **arguments: formula(**{**arguments, **options})
+
+
+WIDE_RMSNORM = RMSNORM.but(FP32)
+FAULTS = {
+    "a column left out": (RMSNORM, rmsnorm_with(lambda s: s[:, 1:].sum(-1, True) / s.shape[-1])),
+    "a width one too large": (RMSNORM, rmsnorm_with(lambda s: mean(F.pad(s, (0, 1))))),
+    "a mean square in fp16": (RMSNORM, rmsnorm_with(lambda s: mean(s).half().float())),
+    "an rsqrt good to 18 bits": (WIDE_RMSNORM, rmsnorm_with(lambda s: mean(s) * (1 + 2**-17))),
+    "the wrong eps": (WIDE_RMSNORM, instead(formulas.rmsnorm, eps=1e-5)),
+    "rounding too often": (RMSNORM, instead(formulas.rmsnorm, rounding="stepwise")),
+    "rounding too seldom": (
+        LAYERNORM.but(rounding="stepwise"),
+        instead(formulas.layernorm, rounding="once"),
+    ),
+    "rounding towards zero": (RMSNORM, truncated),
+    "normalising the unrounded sum": (ADD_RMSNORM, unrounded_sum),
+    "a variance that cancels": (
+        LAYERNORM.but(FP32, input=ROWS._replace(mean=300)),
+        one_pass_layernorm,
+    ),
+    "a gate in 16 bits": (
+        GATED_RMSNORM,
+        lambda input, gate, weight: formulas.rmsnorm(input, weight=weight) * F.silu(gate),
+    ),
+    "the other GELU": (GELU_AND_MUL, instead(formulas.gelu_and_mul, approximate="tanh")),
+    "an unrounded activation": (
+        SILU_AND_MUL,
+        lambda input: formulas.silu_and_mul(input.float()).to(input.dtype),
+    ),
+}
+BACKWARD_FAULTS = {
+    "no gradient through the mean": (LAYERNORM, layernorm_with_a_constant_mean),
+    "no gradient through the scale": (RMSNORM, rmsnorm_with(lambda s: mean(s).detach())),
+    "a row missing from a sum": (RMSNORM, without_the_last_rows_weight_gradient),
+}
+
+
+def assert_within_bounds(function, case, width, backward):
+    torch.manual_seed(0)
+    arguments, verdict = case.arguments((16, width), CPU), Verdict()
+    result = named(function(**arguments))
+    model = bounds.model(case.op, arguments, result)
+    if backward:
+        incoming = incoming_for(result)
+        verdict.within(gradients(function, arguments, incoming), model.gradients(incoming), "")
+    else:
+        verdict.within(result, model.results(), "")
+    verdict.assert_passed()
+
+
+@pytest.mark.parametrize("width", [72, 16_391])
+@each("fault", {**FAULTS, **BACKWARD_FAULTS})
+def test_a_fault_is_out_of_bounds(fault, width):
+    case, faulty = fault
+    backward = fault in BACKWARD_FAULTS.values()
+    assert_within_bounds(case.op, case, width, backward)
+    with pytest.raises(AssertionError, match="out of bounds"):
+        assert_within_bounds(faulty, case, width, backward)
