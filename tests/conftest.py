@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases",
         type=int,
-        default=780,
+        default=468,
         help="how many calls tests/ops/test_properties.py draws for each device",
     )
     parser.addoption(

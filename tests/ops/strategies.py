@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 
 import hypothesis
@@ -31,6 +30,9 @@ ELEMENT_LIMITS = (*[2**13] * 8, *[2**15] * 8, *[2**17] * 3, 2**20)
 ALIGNED_LAYOUTS = (DENSE, Layout(8), Layout(gaps=(0, 24)), Layout(gaps=(0, 8, 16, 32)))
 ANY_LAYOUTS = (DENSE, *LAYOUTS.values(), Layout(3, (0, 1)), Layout(7), Layout(2, (0, 2)))
 GIVEN_SCALES = (0.03, 0.0007, 1.0, 0.5, 37.0)
+# Under the largest gate, whether a gradient overflows depends on the order of its factors.
+GATE_KINDS = [kind for kind in KINDS if kind != "largest"]
+MOST_CHOICES = 96
 
 
 @dataclasses.dataclass
@@ -48,17 +50,18 @@ class Call:
     seed: int = 0
 
 
-@functools.cache
-def _indices(count):
-    return st.sampled_from(range(count))  # Building a strategy costs more than drawing from it.
-
-
 class _Drawer:
-    def __init__(self, draw):
-        self.draw = draw
+    """Makes a call from drawn bytes, one for each choice.
+
+    With a draw for each choice Hypothesis takes ten times as long, and spends a fifth of its
+    examples on copies of earlier ones.
+    """
+
+    def __init__(self, drawn):
+        self.drawn = iter(drawn)
 
     def pick(self, *choices):
-        return choices[self.draw(_indices(len(choices)))] if len(choices) > 1 else choices[0]
+        return choices[next(self.drawn) % len(choices)]
 
     def call(self, ops):
         op = self.pick(*ops)
@@ -104,8 +107,8 @@ class _Drawer:
             outer = ()
         return (*outer, math.ceil(rows / math.prod(outer)), width)
 
-    def rows(self, dtype, shape=None, reach=40):
-        kind = self.pick(*(KINDS if self.extreme else ORDINARY))
+    def rows(self, dtype, shape=None, reach=40, kinds=KINDS):
+        kind = self.pick(*(kinds if self.extreme else ORDINARY))
         return Values(shape or self.shape, dtype, kind, reach, self.pick(*self.layouts))
 
     def factors(self, dtype, shape):
@@ -152,7 +155,7 @@ class _Drawer:
         if op.startswith("add_") and self.pick(False, False, True):
             tensors["input_scale"] = self.parameter()
         if op == "gated_rmsnorm":
-            tensors["gate"] = self.rows(self.parameter_dtype(), reach=12)
+            tensors["gate"] = self.rows(self.parameter_dtype(), reach=12, kinds=GATE_KINDS)
             options["activation"] = self.pick("silu", "sigmoid")
             options["gate_first"] = self.pick(False, True)
         if op in PRODUCERS:
@@ -180,9 +183,9 @@ class _Drawer:
             call.out = self.pick(*self.layouts)
 
 
-@st.composite
-def calls(draw, ops=EVERY_OP):
-    return _Drawer(draw).call(ops)
+def calls(ops=EVERY_OP):
+    choices = st.binary(min_size=MOST_CHOICES, max_size=MOST_CHOICES)
+    return choices.map(lambda drawn: _Drawer(drawn).call(ops))
 
 
 def draw_calls(count, seed, ops=EVERY_OP):

@@ -1,0 +1,1 @@
+"""The calls that scripts/sanitize.sh runs under compute-sanitizer."""

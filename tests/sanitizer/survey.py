@@ -1,0 +1,101 @@
+"""Finds the kernel that each call launches, and chooses calls that reach them all."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from ops.cases import FORMATS
+from torch.profiler import ProfilerActivity, profile
+
+import normkern as nk
+
+from .launch import empty_buffer, launch
+
+FULL_CLUSTER = 8
+
+
+def library_path():
+    prebuilt = next(Path(nk.__file__).parent.glob("*.so"), None)
+    if prebuilt:
+        return prebuilt
+    from normkern._jit import load_kernels
+
+    return load_kernels()
+
+
+def compiled_kernels(library):
+    usage = subprocess.run(
+        ["cuobjdump", "--dump-resource-usage", library], capture_output=True, text=True, check=True
+    )
+    names = set(map(_plain_name, re.findall(r"Function (\S+):", usage.stdout)))
+    # The probe is there to be asked about, and is never launched.
+    return {name for name in names if "::probe(" not in name}
+
+
+def trace_kernels(calls, device, trace):
+    """The profiler's record of each of normkern's kernels, in the order of their launches."""
+    launch(calls[0], device)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        # The profiler drops kernels that its clock puts outside its window.
+        time.sleep(0.2)
+        for call in calls:
+            launch(call, device, empty_buffer)
+        torch.cuda.synchronize()
+        time.sleep(0.2)
+    profiler.export_chrome_trace(str(trace))
+    events = json.loads(trace.read_text())["traceEvents"]
+    trace.unlink()
+    kernels = [e for e in events if e.get("cat") == "kernel" and "normkern" in e["name"]]
+    return sorted(kernels, key=lambda kernel: kernel["args"]["correlation"])
+
+
+def by_call(kernels, calls):
+    """A call's launches start with its one row kernel."""
+    groups = []
+    for kernel in kernels:
+        if "row_kernel" in kernel["name"]:
+            groups.append([])
+        groups[-1].append(kernel)
+    if len(groups) != len(calls):
+        sys.exit(f"the profiler saw {len(groups)} row kernels in {len(calls)} calls")
+    return groups
+
+
+def choose(calls, launches):
+    """The index of each call that does something with a kernel that no smaller call did."""
+    seen, chosen = set(), []
+    for index, (call, kernels) in enumerate(zip(calls, launches)):
+        traits = {(k["name"], trait) for k in kernels for trait in _traits(call, k["args"])}
+        if not traits <= seen:
+            chosen.append(index)
+            seen |= traits
+    return chosen
+
+
+def missed_kernels(compiled, launches):
+    return sorted(compiled - {_plain_name(k["name"]) for kernels in launches for k in kernels})
+
+
+def _traits(call, launched):
+    """What sends one kernel down different branches."""
+    (threads, rows_per_block, _), blocks = launched["block"], launched["grid"][0]
+    team = sum(threads > limit for limit in (31, 32, 256))  # Lanes, a warp, warps, many warps.
+    groups = -(-call.rows // rows_per_block)
+    # Padding adds blocks as well, and so hides how many share a row.
+    parts = blocks // groups if call.format in (None, *FORMATS) else 1
+    yield "shape", team, rows_per_block > 1, blocks < groups, parts > 1, parts == FULL_CLUSTER
+    yield "several tiles", call.width > 16_384
+    yield "tensors", *call.dtypes
+    yield "edges", call.offset > 0, call.width % 8 > 0
+    yield "format", call.format
+
+
+def _plain_name(name):
+    """Demangled as the profiler does it."""
+    return torch._C._demangle(name).replace(" ", "")

@@ -1,0 +1,16 @@
+"""The sanitizer's calls stay valid as the ops change, though they themselves need a GPU."""
+
+import torch
+from ops.probes import OperatorCalls
+
+from .launch import launch
+from .sweep import sweep
+
+
+def test_each_call_is_one_operator_that_writes_finite_values():
+    for call in (call for call in sweep() if call.rows == 3 and call.width <= 32):
+        with OperatorCalls() as seen:
+            outputs = launch(call, torch.device("cpu"))
+        # The survey tells the calls apart by counting kernels. The first only imposes the plan.
+        assert len(seen.calls) == 2, call
+        assert outputs and all(output.float().isfinite().all() for output in outputs), call
