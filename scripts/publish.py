@@ -23,7 +23,7 @@ from release.variant import METADATA, Variant, jit_variants, manifest, source_ha
 
 def read_variants(folders: Sequence[Path]) -> list[Variant]:
     """The variants in `folders`, which must be whole and built from this checkout."""
-    variants = {}
+    variants: dict[str, Variant] = {}
     for folder in (path.parent for parent in folders for path in parent.glob(f"*/{METADATA}")):
         variant = Variant.read(folder)
         if not is_from_checkout(variant.metadata["id"]):

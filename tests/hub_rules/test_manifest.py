@@ -7,10 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from ci_tools import ROOT, installed, on_path
 
 from normkern._jit.sources import parse_manifest
-
-from .tools import ROOT, installed, on_path
 
 TEXT = (ROOT / "build.toml").read_text()
 TABLES = parse_manifest(TEXT)

@@ -6,10 +6,9 @@ import subprocess
 
 import pytest
 import torch
+from ci_tools import ROOT, installed
 
 import normkern
-
-from .tools import ROOT, installed
 
 PACKAGE = ROOT / "torch-ext/normkern"
 MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}

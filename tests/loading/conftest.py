@@ -10,11 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ci_tools import nvcc_for
 
-from normkern._jit import BuildError
 from normkern._jit.sources import PACKAGE
-from normkern._jit.targets import Target
-from normkern._jit.toolchain import find_nvcc
 
 TINY_INIT = """
 from ._jit import load_kernels
@@ -84,12 +82,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def nvcc():
-    if torch.version.cuda is None:
-        pytest.skip("needs a CUDA build of torch")
-    try:
-        return find_nvcc([Target.parse("sm_90")]).path
-    except BuildError:
-        pytest.skip("needs nvcc")
+    return nvcc_for("sm_90")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The real package, loaded in a new process from the checkout, a wheel and a Hub variant."""
+"""The real package, loaded in a new process from the checkout, a wheel, git and a Hub variant."""
 
 import os
 import subprocess
@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from ci_tools import ROOT, on_path, require_module
 
 from normkern._jit import load_kernels
 from normkern._jit.sources import own_sources, parse_manifest
 
-ROOT = Path(__file__).parents[2]
+OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 GET_KERNEL = """
@@ -57,18 +58,33 @@ def check_rmsnorm(load, device, package, cwd, **env):
     assert prefix == f"{own_sources().namespace}::"
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    pytest.importorskip("hatchling")
-    site = tmp_path_factory.mktemp("site")
-    offline = ("--no-index", "--no-deps", "--no-build-isolation")
-    python("-m", "pip", "install", *offline, "--target", site, ".", cwd=ROOT)
+def wheel(folder):
+    python("-m", "pip", "wheel", *OFFLINE, ROOT, cwd=folder)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def git_url(folder):
+    """Of a new repository with the working tree, which may differ from HEAD or have no history."""
+    git = [on_path("git"), f"--git-dir={folder / '.git'}", f"--work-tree={ROOT}"]
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
+    subprocess.run([*git, "add", "."], cwd=ROOT, check=True)
+    subprocess.run([*git, *author, "commit", "--quiet", "--message=Copy"], cwd=ROOT, check=True)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.fixture(scope="module", params=[wheel, git_url])
+def installed(request, tmp_path_factory):
+    require_module("hatchling")
+    source, site = request.param(tmp_path_factory.mktemp("source")), tmp_path_factory.mktemp("site")
+    python("-m", "pip", "install", *OFFLINE, "--target", site, source, cwd=site)
     return site
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    pytest.importorskip("kernels")
+    require_module("kernels")
     folder = tmp_path_factory.mktemp("repository")
     python(ROOT / "scripts/assemble_jit.py", "--out", folder / "build", cwd=folder)
     return folder

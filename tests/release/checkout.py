@@ -4,12 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-# A folder with the newest huggingface_hub and kernels, which cannot be installed beside
-# transformers 5.17. docs/releasing.md says how to make it.
-NEWEST_CLIENTS = os.environ.get("NORMKERN_NEWEST_CLIENTS")
+from ci_tools import ROOT, installed
 
 
 class Checkout:
@@ -25,10 +21,14 @@ class Checkout:
 
 
 def python(*arguments, cwd, hub=None, newest_clients=False, fails=False, **variables):
-    """Runs a clean process, which is offline unless it is given a `hub`, and returns its output."""
+    """Runs a clean process, which is offline unless it is given a `hub`, and returns its output.
+
+    `newest_clients` gives it the releases of kernels and huggingface_hub that cannot be installed
+    beside transformers 5.17.
+    """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "KERNELS_"))}
     inherited.pop("LOCAL_KERNELS", None)
-    path = [NEWEST_CLIENTS if newest_clients else None, os.environ.get("PYTHONPATH")]
+    path = [str(installed("kernels")) if newest_clients else None, os.environ.get("PYTHONPATH")]
     env = {
         **inherited,
         **({"HF_ENDPOINT": hub.url, "HF_TOKEN": "imitation"} if hub else {"HF_HUB_OFFLINE": "1"}),

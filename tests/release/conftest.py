@@ -4,24 +4,16 @@ import copy
 import shutil
 
 import pytest
-import torch
-from checkout import NEWEST_CLIENTS, Checkout
+from checkout import Checkout
+from ci_tools import nvcc_for, require_module
 from hub_imitation import REPO, Hub
-
-from normkern._jit import BuildError
-from normkern._jit.toolchain import find_nvcc
 
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
     """A checkout with its prebuilt variant in build/. Tests must not change it."""
-    pytest.importorskip("kernel_abi_check")
-    if torch.version.cuda is None:
-        pytest.skip("needs a CUDA build of torch")
-    try:
-        find_nvcc([])
-    except BuildError:
-        pytest.skip("needs nvcc")
+    require_module("kernel_abi_check")
+    nvcc_for("sm_121a")
     checkout = Checkout(tmp_path_factory.mktemp("release") / "checkout")
     checkout.script("build_prebuilt.py")
     return checkout
@@ -43,13 +35,7 @@ def checkout(built, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def newest_clients():
-    if not NEWEST_CLIENTS:
-        pytest.skip("needs NORMKERN_NEWEST_CLIENTS")
-
-
-@pytest.fixture(scope="session")
-def published(newest_clients, built):
+def published(built):
     """A Hub that holds `built`. Tests must not change it."""
     with Hub() as hub:
         built.script("publish.py", REPO, hub=hub, newest_clients=True)
@@ -57,6 +43,6 @@ def published(newest_clients, built):
 
 
 @pytest.fixture
-def hub(newest_clients):
+def hub():
     with Hub() as hub:
         yield hub

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from checkout import python
+from ci_tools import require_module
 from hub_imitation import Hub
 
 pytestmark = pytest.mark.xdist_group("release")
@@ -29,32 +30,61 @@ if variant != "torch-cpu":
     assert nk._ops.ops.answer() == 42
 print("loaded", variant)
 """
+ON_AN_A100 = """
+torch.cuda.is_available = lambda: True
+torch.cuda.get_device_capability = lambda device=None: (8, 0)
+"""
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
 
 @pytest.fixture(params=[False, True], ids=["installed client", "newest client"])
-def fetch(request, tmp_path):
-    """Uses the kernel as someone with an empty home would, and returns the variant's name."""
-    pytest.importorskip("kernels")
+def newest(request):
+    return request.param
 
-    def fetch(selector, hub, prepare="", **variables):
+
+@pytest.fixture
+def fetch(newest, tmp_path):
+    """Uses the kernel from an empty home, and returns the variant's name or the error."""
+    require_module("kernels")
+
+    def fetch(selector, hub, prepare="", fails=False, **variables):
         code = USE.format(selector=selector, prepare=prepare)
         output = python(
-            "-c", code, cwd=tmp_path, hub=hub, newest_clients=request.param, **variables
+            "-c",
+            code,
+            cwd=tmp_path,
+            hub=hub,
+            newest_clients=newest,
+            fails=fails,
+            **variables,
         )
-        return re.search(r"^loaded (\S+)", output, re.MULTILINE)[1]
+        return re.search(r"^(?:loaded|RuntimeError:) (.+)", output, re.MULTILINE)[1]
 
     return fetch
 
 
-def test_a_matching_binary_is_chosen_and_then_works_offline(fetch, published, binary):
+@pytest.fixture
+def fetch_offline(fetch, newest, tmp_path):
+    def fetch_offline(selector):
+        if newest:
+            return fetch(selector, None, **NO_COMPILER)
+        # kernels 0.16.2 does not find its own download offline. This is the documented way round.
+        (snapshot,) = tmp_path.glob("hf/hub/kernels--org--normkern/snapshots/*")
+        return fetch(selector, None, LOCAL_KERNELS=f"org/normkern={snapshot}", **NO_COMPILER)
+
+    return fetch_offline
+
+
+def test_a_matching_binary_is_chosen_and_then_works_offline(
+    fetch, fetch_offline, published, binary
+):
     assert fetch("version=1", published, **NO_COMPILER) == binary.name
-    assert fetch("version=1", None, **NO_COMPILER) == binary.name
+    assert fetch_offline("version=1") == binary.name
 
 
-def test_the_jit_branch_compiles_and_then_works_offline(fetch, published):
+def test_the_jit_branch_compiles_and_then_works_offline(fetch, fetch_offline, published):
     assert fetch('revision="v1-jit"', published) == "torch-cuda"
-    assert fetch('revision="v1-jit"', None, **NO_COMPILER) == "torch-cuda"
+    assert fetch_offline('revision="v1-jit"') == "torch-cuda"
 
 
 def test_a_machine_that_no_binary_matches_compiles(fetch, published, binary):
@@ -63,6 +93,11 @@ def test_a_machine_that_no_binary_matches_compiles(fetch, published, binary):
     with Hub() as hub:
         hub.commit("v1", {path.replace(binary.name, for_another_cuda): c for path, c in files})
         assert fetch("version=1", hub) == "torch-cuda"
+
+
+def test_a_binary_without_code_for_the_gpu_is_refused_at_load(fetch, published):
+    error = fetch("version=1", published, ON_AN_A100, fails=True)
+    assert re.search(r"capability 8\.0 .* 9\.0\+PTX, 12\.1a", error)
 
 
 def test_a_cpu_only_torch_gets_the_cpu_path(fetch, published):

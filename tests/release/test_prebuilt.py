@@ -6,7 +6,8 @@ import re
 import subprocess
 
 import pytest
-from checkout import ROOT, python
+from checkout import python
+from ci_tools import ROOT, require_module
 
 pytestmark = pytest.mark.xdist_group("release")  # So that one worker builds it.
 
@@ -48,6 +49,6 @@ def run_an_op_test(kind, folder, cwd, **options):
 
 
 def test_the_op_tests_run_on_the_variant_that_is_asked_for(binary, tmp_path):
-    pytest.importorskip("kernels")
+    require_module("kernels")
     assert f"normkern: {binary}/" in run_an_op_test("prebuilt", binary, tmp_path)
     assert "a jit variant's folder" in run_an_op_test("jit", binary, tmp_path, fails=True)
