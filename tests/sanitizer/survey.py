@@ -93,6 +93,7 @@ def _traits(call, launched):
     yield "several tiles", call.width > 16_384
     yield "tensors", *call.dtypes
     yield "edges", call.offset > 0, call.width % 8 > 0
+    yield "rounding", call.options.get("rounding")
     yield "format", call.format
 
 

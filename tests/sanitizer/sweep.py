@@ -42,7 +42,7 @@ def _norms(dtype):
             yield f"{norm}_quant", {**usual, **residual}, {}
         if parameter != dtype:
             continue
-        yield norm, usual, {"out_dtype": others[0], "rounding": "stepwise"}
+        yield norm, usual, {"out_dtype": others[0]}
         yield f"add_{norm}", {**biased, "residual": dtype, "input_scale": dtype}, {}
         for grad in (BF16, FP16, FP32) if dtype == FP32 else (dtype, FP32):
             yield f"{norm}_backward", {**usual, "grad": grad}, {}
@@ -80,6 +80,8 @@ def sweep():
         if format:
             (width,) = widths_for(ALL_FORMATS[format], [width])
             offset = offset or int(ragged and width % 8 == 0)
+        if "weight" in dtypes and "grad" not in dtypes:
+            options = {**options, "rounding": choose(["once", "stepwise"])}
         rows = 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2
         calls.append(Call(op, dtypes, options, format, rows, width, offset, plan))
     return sorted(calls, key=lambda call: call.rows * call.width)
