@@ -67,7 +67,9 @@ def gpu_microseconds(make_call: Callable[[], Call], bytes_moved: int, effort: fl
 
     graph, _ = capture(rotate)
     (estimate,) = _replay_milliseconds(graph, 1)
-    replays = min(max(int(effort * MILLISECONDS_PER_TIMING / estimate), FEWEST_REPLAYS), MOST_REPLAYS)
+    replays = min(
+        max(int(effort * MILLISECONDS_PER_TIMING / estimate), FEWEST_REPLAYS), MOST_REPLAYS
+    )
     return statistics.median(_replay_milliseconds(graph, replays)) * 1e3 / (sets * rounds)
 
 

@@ -1,0 +1,80 @@
+"""Runs each Python example as it is written, given the names that it leaves to the reader."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from ci_tools import ROOT
+from models import zoo
+
+import normkern as nk
+
+from .pages import examples
+
+kernels = pytest.importorskip("kernels")
+
+pytestmark = pytest.mark.xdist_group("manual")
+
+ROWS, WIDTH = 6, 256
+INLINE = [
+    example._replace(code=code)
+    for example in examples("sh")
+    for code in re.findall(r"python -c '(.*?)'", example.code, re.S)
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    script = ROOT / "scripts/assemble_jit.py"
+    subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_KERNELS", f"org/normkern={folder}")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield
+
+
+def names_for(code, device):
+    shapes = {
+        "input residual gate out X": (ROWS, WIDTH),
+        "weight bias W norm_weight": (WIDTH,),
+        "x": (ROWS, WIDTH) if "_scaled_mm" in code else (2, ROWS, WIDTH),
+        "scale shift": (2, WIDTH),
+        "heads": (ROWS, 4, 64),
+        "per_head_weight": (4, 64),
+        "linear_weight": (128, WIDTH),
+    }
+    names = {
+        name: torch.randn(shape, dtype=torch.bfloat16, device=device)
+        for group, shape in shapes.items()
+        for name in group.split()
+    }
+    if "silu_and_mul_quant" in code:
+        names["out"] = torch.empty(ROWS, WIDTH // 2, dtype=torch.float8_e4m3fn, device=device)
+        names["scale"] = torch.ones(1, device=device)
+    if "model" in code:
+        names["model"] = zoo.qwen3().to(device)
+    modules = {"nk": nk, "torch": torch, "transformers": transformers}
+    return {**names, **modules, "get_kernel": kernels.get_kernel, "format": nk.FP8(), "eps": 1e-6}
+
+
+@pytest.mark.parametrize("example", [*examples("python"), *INLINE], ids=lambda each: each.place)
+def test_it_runs(example, device, monkeypatch):
+    code = example.code.replace('"cuda"', f'"{device}"')
+    if "_scaled_mm" in code:
+        major = torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0
+        if not (major >= 10 if "NVFP4" in code else major == 9):
+            device = "meta"  # PyTorch has no such product here, but checks its shapes.
+    if "KernelConfig" in code:
+        if device.type == "cpu":
+            pytest.skip("KernelConfig refuses the CPU")
+        # The one thing that it would ask the Hub.
+        monkeypatch.setattr("kernels.layer.layer.select_revision_or_version", lambda *_, **__: "v1")
+    if "doctor" in code:
+        with pytest.raises(SystemExit, match="False"):
+            exec(code.replace("doctor()", f"doctor('{device}')"), {})
+    else:
+        exec(code, names_for(code, device))
