@@ -8,8 +8,9 @@ void gated_rmsnorm(const NormArgs& args, const Destination& to, const Shape& sha
   const NormCall call{args, to, shape, stream};
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
-    return call
-        .aligned<Norm<RootMeanSquare, T, T, Any, kGate>, PlainStore<T>, Flexible<1>, Flexible<2>>();
+    using Gated = Norm<RootMeanSquare, T, T, Any, kGate>;
+    return call.aligned<Gated, PlainStore<T>, Flexible<1>, Flexible<2>>() ||
+           call.ragged<Gated, PlainStore<T>, Flexible<2>>();
   };
   with_type(args.input.dtype, try_typed) ||
       call.anywhere<Norm<RootMeanSquare, Any, Any, Any, kGate | kBias>, PlainStore<Any>>();

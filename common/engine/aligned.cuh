@@ -66,8 +66,29 @@ struct Aligned {
     for (int index = 0; index < Tiles::kSlots; ++index) {
       const Slot slot = Tiles::slot(first_column, index);
       const Chunk<T> chunk = source(slot);
-      if (slot.lies_within(span.width)) store_whole(address_of<T>(span, slot), chunk);
+      if constexpr (kBitsOf<T> == 32) {
+        store_in_pairs(span, slot, bit_cast<Vectors<float>>(chunk));
+      } else if (slot.lies_within(span.width)) {
+        store_whole(address_of<T>(span, slot), chunk);
+      }
     }
+  }
+
+ private:
+  // An fp32 chunk takes two stores, and half-filled sectors are slow. So neighbouring lanes trade
+  // halves, and write first the one's chunk together and then the other's.
+  static NORMKERN_DEVICE void store_in_pairs(Span span, Slot slot, Vectors<float> halves) {
+    const bool odd = threadIdx.x % 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t &low = halves.at[0].words[i], &high = halves.at[1].words[i];
+      const uint32_t traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
+      low = odd ? traded : low;
+      high = odd ? high : traded;
+    }
+    auto* const place = reinterpret_cast<Vector<4>*>(address_of<float>(span, slot)) - odd;
+    if (slot.lies_within(span.width + odd * kChunk)) place[0] = halves.at[0];
+    if (slot.lies_within(span.width + odd * kChunk - kChunk)) place[2] = halves.at[1];
   }
 };
 

@@ -3,30 +3,36 @@
 namespace normkern {
 namespace {
 
-// A block takes a warp's width of columns, and each of its warps a share of the rows.
-__global__ void __launch_bounds__(kWarp* kWarp)
+constexpr int kRun = 4;  // Columns that a thread loads at once.
+constexpr int kRuns = kWarp / kRun;
+constexpr int kMostShares = kMaxThreads / kRuns;
+
+// A block takes a warp's width of columns, and each threadIdx.y a share of the rows.
+__global__ void __launch_bounds__(kMaxThreads)
     add_partial_sums(ColumnTotal first, ColumnTotal second, int rows, int width) {
-  __shared__ float of_warps[kWarp][kWarp + 1];  // The padding keeps a column off one bank.
+  __shared__ Vector<kRun> of_shares[kMostShares][kRuns];
   const ColumnTotal total = blockIdx.y == 0 ? first : second;
   const int start = blockIdx.x * kWarp;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  float sum = 0.0f;
-  if (const int column = start + threadIdx.x; column < width) {
+  Floats<kRun> sums{};
+  if (const int column = start + threadIdx.x * kRun; column < width) {
 #pragma unroll 4
-    for (int row = threadIdx.y; row < rows; row += kWarp) {
-      sum += total.partial.data[PartialSums::floats(row, width) + column];
+    for (int row = threadIdx.y; row < rows; row += blockDim.y) {
+      const float* const place = total.partial.data + PartialSums::floats(row, width) + column;
+      const Vector<kRun> run = *reinterpret_cast<const Vector<kRun>*>(place);
+      sums = map(Add{}, sums, bit_cast<Floats<kRun>>(run));
     }
   }
-  of_warps[threadIdx.y][threadIdx.x] = sum;
+  of_shares[threadIdx.y][threadIdx.x] = bit_cast<Vector<kRun>>(sums);
   __syncthreads();
 
-  sum = across_lanes<kWarp>(of_warps[threadIdx.x][threadIdx.y], Add{});
-  if (const int column = start + threadIdx.y; column < width && threadIdx.x == 0) {
+  if (const int own = threadIdx.y * kRuns + threadIdx.x; own < min(kWarp, width - start)) {
+    const float sum = down_column(reinterpret_cast<float*>(of_shares) + own, kWarp, blockDim.y);
     with_type(total.result.dtype, [&](auto type) {
       using T = decltype(type);
-      reinterpret_cast<T*>(total.result.data)[column] = T(sum);
+      reinterpret_cast<T*>(total.result.data)[start + own] = T(sum);
     });
   }
 }
@@ -38,7 +44,9 @@ void finish_column_sums(const ColumnTotal& first, const ColumnTotal& second, int
   const int count = static_cast<bool>(first.result) + static_cast<bool>(second.result);
   if (count == 0) return;
   const int width = launch.shape.width;
-  launch.kernel(add_partial_sums, dim3(ceil_div(width, kWarp), count), dim3(kWarp, kWarp), 1, 0,
+  // Whole warps, whose threads each have about four loads to issue together.
+  const int shares = std::min(round_up(ceil_div(rows, 4), kWarp / kRuns), kMostShares);
+  launch.kernel(add_partial_sums, dim3(ceil_div(width, kWarp), count), dim3(kRuns, shares), 1, 0,
                 first.result ? first : second, second, rows, width);
 }
 

@@ -22,13 +22,21 @@ struct PartialSums {
   }
 };
 
+// The sum of `count` floats, each `stride` after the last.
+NORMKERN_DEVICE float down_column(const float* first, int stride, int count) {
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int i = 0; i < count; ++i) sum += first[i * stride];
+  return sum;
+}
+
 template <class RowType, int kThreads>
 class ColumnSums {
  public:
   NORMKERN_DEVICE ColumnSums(RowType& row, PartialSums partial) : row_(row) {
     const int64_t own = RowType::kStreamed ? row.index() : row.group();
     span_ = {reinterpret_cast<char*>(partial.data + PartialSums::floats(own, row.width())),
-             partial.data ? row.width() : 0};
+             partial.data ? round_up(row.width(), kChunk) : 0};
     if (RowType::kStreamed && wanted()) {
       row.sweep([&] { row.each([&](Slot slot) { save(slot, Values{}); }); });
     }
@@ -49,11 +57,11 @@ class ColumnSums {
 
   // Every thread of the block must call this.
   NORMKERN_DEVICE void finish() {
-    if (RowType::kStreamed || !wanted()) return;
-    row_.each([&](Slot slot) {
-      const Values total = over_block_rows(sums_[slot.index]);
-      if (threadIdx.y == 0) save(slot, total);
-    });
+    if constexpr (!RowType::kStreamed) {
+      if (!wanted()) return;
+      if (blockDim.y > 1) return save_over_teams();
+      row_.each([&](Slot slot) { save(slot, sums_[slot.index]); });
+    }
   }
 
  private:
@@ -65,21 +73,22 @@ class ColumnSums {
     }
   }
 
-  // The result is in the threads of the block's first row.
-  static NORMKERN_DEVICE Values over_block_rows(Values values) {
-    __shared__ Vectors<float> passed[kThreads / 2];
-    const int row = threadIdx.y;
-    for (int rows = blockDim.y; rows > 1; rows = ceil_div(rows, 2)) {
-      const int kept = ceil_div(rows, 2);
-      if (kept <= row && row < rows) {
-        passed[(row - kept) * blockDim.x + threadIdx.x] = bit_cast<Vectors<float>>(values);
-      }
-      __syncthreads();
-      if (row + kept < rows)
-        values = values + bit_cast<Values>(passed[row * blockDim.x + threadIdx.x]);
-      __syncthreads();
+  NORMKERN_DEVICE void save_over_teams() const {
+    __shared__ Vectors<float> chunks[kThreads * RowType::kSlots];
+    const int team_chunks = blockDim.x * RowType::kSlots;
+    row_.each([&](Slot slot) {
+      chunks[threadIdx.y * team_chunks + slot.column / kChunk] =
+          bit_cast<Vectors<float>>(sums_[slot.index]);
+    });
+    __syncthreads();
+    const float* const first_team = reinterpret_cast<const float*>(chunks);
+#pragma unroll 1
+    for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < span_.width;
+         column += blockDim.x * blockDim.y) {
+      reinterpret_cast<float*>(span_.data)[column] =
+          down_column(first_team + column, team_chunks * kChunk, blockDim.y);
     }
-    return values;
+    __syncthreads();  // The next sums pass through the same memory.
   }
 
   const RowType& row_;

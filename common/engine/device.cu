@@ -25,6 +25,18 @@ std::string missing_code_message(const cudaDeviceProp& gpu) {
   return message;
 }
 
+int resident_clusters(unsigned blocks, const cudaDeviceProp& gpu) {
+  // With all the shared memory, no two blocks share a multiprocessor.
+  const size_t bytes = gpu.sharedMemPerBlockOptin;
+  check_cuda(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  cudaLaunchAttribute size{cudaLaunchAttributeClusterDimension};
+  size.val.clusterDim = {blocks, 1, 1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kWarp), bytes, nullptr, &size, 1};
+  int count = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, probe, &config));
+  return count;
+}
+
 DeviceLimits query(int device) {
   cudaDeviceProp gpu;
   check_cuda(cudaGetDeviceProperties(&gpu, device));
@@ -40,7 +52,13 @@ DeviceLimits query(int device) {
   const bool hopper_code = code.ptxVersion >= 90;
   // Clusters are unconfirmed on the GB10, so they are kept to the data-centre GPUs.
   const bool clusters = hopper_code && gpu.major <= 10;
-  return {gpu.multiProcessorCount, clusters ? kMaxClusterBlocks : 1, hopper_code};
+  DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code};
+  // A partition of a GPU may have no room for the largest.
+  for (int blocks = 2; clusters && blocks <= kMaxClusterBlocks; ++blocks) {
+    limits.resident_clusters[blocks] = resident_clusters(blocks, gpu);
+    if (limits.resident_clusters[blocks] > 0) limits.cluster_blocks = blocks;
+  }
+  return limits;
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace normkern {
 
 // Under dependent launch a kernel starts while the one before it is still writing, so nothing may
-// touch global memory before this returns. That includes weights and scales.
+// read or write global memory before this returns. That includes weights and scales.
 NORMKERN_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

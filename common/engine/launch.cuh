@@ -25,7 +25,8 @@ template <class RowType, class Program>
 __global__ void __maxnreg__((kRegistersOf<RowType, Program>))
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
   RowType row(grid);
-  // Opening finds addresses and touches no memory, so it overlaps the previous kernel.
+  if (!row.has_columns()) return;
+  // Opening finds addresses and reads no memory, so it overlaps the previous kernel.
   const auto run = program.open(row);
   row.template fence<0>();
   wait_for_previous_kernel();
@@ -70,7 +71,9 @@ struct Launcher {
 
   template <class Program>
   bool streamed_rows(Program program) const {
-    using Streamed = Row<Ragged, Flexible<1>, true>;
+    // It holds little, and needs many warps to cover its waits.
+    using Streamed =
+        Row<Ragged, Tiles<Team::kFlexible, 1, std::min(Program::kRegisters, 128)>, true>;
     const int max_threads = tiling_of<Streamed, Program>().max_threads;
     return run<Streamed>(program, plan_streamed(work, max_threads, device));
   }
@@ -143,7 +146,7 @@ struct Pipeline : ProgramDefaults {
   NORMKERN_DEVICE auto open(RowType& row) const {
     return [this, &row, compute = op.open(row), write = store.open(row)] {
       if constexpr (Store::kPads) {
-        if (!row.exists()) store.pad(row);
+        if (__builtin_expect(!row.exists(), false)) store.pad(row);
         if (!row.block_has_rows()) return;
       }
       compute(write());

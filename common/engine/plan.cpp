@@ -36,8 +36,10 @@ bool has_few_rows(const Workload& work, const DeviceLimits& device) {
 Plan with_row_groups(Plan plan, const Workload& work, const DeviceLimits& device) {
   plan.row_groups = ceil_div(work.rows, plan.rows_per_block);
   if (work.persistent) {
-    const int resident = std::max(device.multiprocessors / plan.blocks_per_row, 1);
-    plan.row_groups = std::min<int64_t>(plan.row_groups, resident);
+    int resident = device.multiprocessors / plan.blocks_per_row;
+    if (plan.clustered)
+      resident = std::min(resident, device.resident_clusters[plan.blocks_per_row]);
+    plan.row_groups = std::min<int64_t>(plan.row_groups, std::max(resident, 1));
   }
   return plan;
 }
@@ -51,6 +53,7 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
                      ? std::max(threads, next_power_of_two(ceil_div(team, device.cluster_blocks)))
                      : round_up(ceil_div(team, ceil_div(team, threads)), kWarp);
   plan.blocks_per_row = ceil_div(team, plan.threads);
+  plan.last_threads = team - (plan.blocks_per_row - 1) * plan.threads;
   if (plan.threads > max_threads || plan.blocks_per_row == 1) return std::nullopt;
   return plan;
 }
@@ -75,7 +78,7 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
   if (team > max_threads) return std::nullopt;
 
   Plan plan;
-  plan.threads = team;
+  plan.threads = plan.last_threads = team;
   plan.rows_per_block = std::max((work.persistent ? max_threads : kSmallBlock) / team, 1);
   return plan;
 }
@@ -116,8 +119,15 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
 Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device) {
   Plan plan;
   plan.streamed = true;
-  plan.threads = std::min(next_power_of_two(threads_needed(work, 1)), max_threads);
-  plan.rows_per_block = std::max(kSmallBlock / plan.threads, 1);
+  const int needed = threads_needed(work, 1);
+  plan.threads = std::min(next_power_of_two(needed), max_threads);
+  // With rows to spare, a shorter tile leaves fewer threads idle at the end of the row.
+  while (!has_few_rows(work, device) && plan.threads > kWarp &&
+         round_up(needed, plan.threads) > needed + needed / 4) {
+    plan.threads /= 2;
+  }
+  plan.last_threads = plan.threads;
+  plan.rows_per_block = std::max((work.persistent ? max_threads : kSmallBlock) / plan.threads, 1);
   return with_row_groups(plan, work, device);
 }
 

@@ -21,6 +21,9 @@ struct DeviceLimits {
   int multiprocessors = 1;
   int cluster_blocks = 1;  // 1 where clusters are not used.
   bool dependent_launch = false;
+  // By their size, how many clusters run at once if each block fills a multiprocessor. A cluster
+  // lies within one group of multiprocessors, so some of those are left over.
+  int resident_clusters[kMaxClusterBlocks + 1] = {};
 };
 
 struct Workload {
@@ -48,8 +51,9 @@ struct Tiling {
 
 // A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
 struct Plan {
-  int choice = 0;   // The index of the tiling.
-  int threads = 1;  // A power of two, or a multiple of a warp.
+  int choice = 0;        // The index of the tiling.
+  int threads = 1;       // A power of two, or a multiple of a warp.
+  int last_threads = 1;  // Those with work in the last of a row's blocks: whole warps, or all.
   int rows_per_block = 1;
   int blocks_per_row = 1;
   bool clustered = false;

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "common/engine/exchange.cuh"
-#include "common/engine/ragged.cuh"
+#include "common/engine/untyped.cuh"
 
 namespace normkern {
 
@@ -45,6 +45,9 @@ class Row {
   NORMKERN_DEVICE bool exists() const { return index_ < grid_.rows; }
   NORMKERN_DEVICE bool block_has_rows() const { return index_ - threadIdx.y < grid_.rows; }
 
+  // False in the warps of a row's last block that lie wholly past its end.
+  NORMKERN_DEVICE bool has_columns() const { return threadIdx.x < exchange_.threads(); }
+
   // True in one thread of the team, in the first tile.
   NORMKERN_DEVICE bool is_leader() const { return first_column_ == 0; }
 
@@ -63,9 +66,7 @@ class Row {
   NORMKERN_DEVICE auto read(const Operand& operand) const {
     return [where = span(operand), dtype = operand.dtype](Slot slot) {
       if constexpr (std::is_same_v<T, Any>) {
-        return with_type(dtype, [&](auto type) {
-          return as_any(unpack(Access::template load<decltype(type)>(where, slot)));
-        });
+        return Untyped(Access{}, where, slot, dtype);
       } else {
         return Access::template load<T>(where, slot);
       }
@@ -84,6 +85,14 @@ class Row {
   template <class T>
   NORMKERN_DEVICE auto load(const Operand& operand) const {
     return hold(read<T>(operand));
+  }
+
+  // One of two sources, by a condition that all threads agree on. Unlike a branch within a source,
+  // it lets the work of several slots overlap.
+  template <class First, class Second>
+  NORMKERN_DEVICE auto either(bool condition, First first, Second second) const {
+    static_assert(!kStreamed);
+    return __builtin_expect(condition, true) ? this_tile(first) : this_tile(second);
   }
 
   // Keeps what comes before it ahead of what comes after. Left alone, ptxas moves the weight's

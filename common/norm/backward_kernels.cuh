@@ -40,7 +40,8 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
   };
   const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
   const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};
-  with_type(narrower, try_typed) || launch.streamed_rows(general);
+  with_type(narrower, try_typed) || launch.ragged_rows<Flexible<2>>(general) ||
+      launch.streamed_rows(general);
 
   finish_column_sums(sums.weight, sums.bias, sums.rows, launch);
 }

@@ -13,6 +13,8 @@ enum Feature : unsigned {
   kInputScale = 4,
   kGate = 8,
   kRmsOutput = 16,
+  // A second, branch-free copy of the formula for the default options. It rules out `out_dtype`.
+  kShortcut = 32,
 };
 
 template <class Statistics>

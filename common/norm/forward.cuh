@@ -23,28 +23,49 @@ struct Norm {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    return
-        [this, &row, input = row.template read<T>(args.input),
-         residual = row.template read<Sum>(only_with<kFeatures, kResidual>(args.residual)),
-         gate = row.template read<T>(only_with<kFeatures, kGate>(args.gate)),
-         weight = row.template read<Parameter>(args.weight),
-         bias = row.template read<Parameter>(only_with<kFeatures, kBias>(args.bias))](auto store) {
-          const auto held_input = row.hold(input);
-          const auto held_residual = row.hold(residual);
-          const auto held_gate = row.hold(gate);
-          const auto held_weight = hold_if_small(row, weight, args.weight);
-          const auto held_bias = hold_if_small(row, bias, only_with<kFeatures, kBias>(args.bias));
-          row.template fence<1>();
-          const auto rows = rows_to_normalize(row, held_input, held_residual, held_gate);
-          normalize(row, rows, held_gate, held_weight, held_bias, store);
-        };
+    const Operand bias_operand = only_with<kFeatures, kBias>(args.bias);
+    // One team has L2 fetch what is read late, or the first blocks would wait for DRAM twice.
+    if (!kEarly<Row> && row.index() == 0) {
+      row.prefetch(args.weight);
+      row.prefetch(bias_operand);
+    }
+    return [this, &row, input = row.template read<T>(args.input),
+            residual = row.template read<Sum>(only_with<kFeatures, kResidual>(args.residual)),
+            gate = row.template read<T>(only_with<kFeatures, kGate>(args.gate)),
+            weight = row.template read<Parameter>(args.weight),
+            bias = row.template read<Parameter>(bias_operand)](auto store) {
+      const auto held_input = row.hold(input);
+      const auto held_residual = row.hold(residual);
+      const auto held_gate = row.hold(gate);
+      const auto early_weight = hold_if<kEarly<Row>>(row, weight);
+      const auto early_bias = hold_if<kEarly<Row>>(row, bias);
+      row.template fence<1>();
+      const auto rows = rows_to_normalize(row, held_input, held_residual, held_gate);
+      // By now a short share of a row has room for the weight, which then overlaps the reduction.
+      const auto held_weight = hold_if<Row::kSlots <= 2>(row, early_weight);
+      normalize(row, rows, held_gate, held_weight, early_bias, store);
+    };
   }
 
  private:
-  template <class Row, class Rows, class Gate, class Parameters, class Store>
-  NORMKERN_DEVICE void normalize(Row& row, const Rows& rows, const Gate& gate,
-                                 const Parameters& weight, const Parameters& bias,
-                                 Store store) const {
+  // Loading parameters along with the row hides their latency, unless they crowd it out of the
+  // registers. Then they are read as they are needed, mostly from L1.
+  template <class Row>
+  static constexpr bool kEarly =
+      Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1) <= 64;
+
+  template <bool kHolds, class Row, class Source>
+  static NORMKERN_DEVICE auto hold_if(const Row& row, Source source) {
+    if constexpr (kHolds) {
+      return row.hold(source);
+    } else {
+      return source;
+    }
+  }
+
+  template <class Row, class Rows, class Gate, class Weight, class Bias, class Store>
+  NORMKERN_DEVICE void normalize(Row& row, const Rows& rows, const Gate& gate, const Weight& weight,
+                                 const Bias& bias, Store store) const {
     const NormOptions& options = args.options;
     const auto x = [&](Slot slot) { return unpack(rows(slot)); };
     const auto statistics = Statistics::measure(row, x, options.eps);
@@ -52,39 +73,39 @@ struct Norm {
       args.rms[row.index()] = sqrtf(statistics.variance);
     }
 
-    store([&](Slot slot) {
-      const bool biased = kFeatures & kBias && args.bias;
-      Values y, w = unpack(weight(slot));
-      const Values b = unpack(bias(slot));
+    const bool biased = kFeatures & kBias && args.bias;
+    const auto result = [&](Slot slot, bool stepwise, bool has_offset, bool biased) {
+      const auto raw_weight = weight(slot);
+      const auto raw_bias = bias(slot);
+      Values y, w = unpack(raw_weight);
       // Whether eager code would hold the value in 16 bits: not once fp32 has promoted it.
-      bool narrow = options.stepwise && !promotes(args.weight);
-      if (options.has_offset) w = round_if(narrow, w + options.weight_offset);
-      if (options.stepwise) {
+      bool narrow = stepwise && !promotes(args.weight);
+      if (has_offset) w = round_if(narrow, w + options.weight_offset);
+      if (stepwise) {
         y = round_if(true, statistics.normalized(x(slot))) * w;
-        if (biased) y = round_if(narrow, y) + b;
+        if (biased) y = round_if(narrow, y) + unpack(raw_bias);
         narrow &= !promotes(args.bias);
       } else {
-        y = biased ? statistics.affine(x(slot), w, b) : statistics.scaled(x(slot), w);
+        y = biased ? statistics.affine(x(slot), w, unpack(raw_bias))
+                   : statistics.scaled(x(slot), w);
       }
       if (kFeatures & kGate && !options.gate_first) {
         y = round_if(narrow, y) * gate_factor(unpack(gate(slot)), options);
       }
       return y;
-    });
-  }
+    };
+    const auto as_asked = [&](Slot slot) {
+      return result(slot, options.stepwise, options.has_offset, biased);
+    };
 
-  // Loading parameters along with the row hides their latency, unless they crowd it out of the
-  // registers. Then they are read as they are needed, mostly from L1.
-  template <class Row, class Source>
-  static NORMKERN_DEVICE auto hold_if_small(const Row& row, Source parameter,
-                                            const Operand& operand) {
-    constexpr int kBytes = Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1);
-    if constexpr (kBytes <= 64) {
-      return row.hold(parameter);
+    if constexpr (kFeatures & kShortcut) {
+      constexpr bool kBiased = kFeatures & kBias;
+      store(row.either(
+          !options.stepwise && !options.has_offset && biased == kBiased,
+          [&](Slot slot) { return pack<T>(result(slot, false, false, kBiased)); },
+          [&](Slot slot) { return pack<T>(as_asked(slot)); }));
     } else {
-      // One team fetches them from DRAM at once, or the first blocks would do it slot by slot.
-      if (row.index() == 0) row.prefetch(operand);
-      return parameter;
+      store(as_asked);
     }
   }
 

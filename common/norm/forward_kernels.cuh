@@ -53,20 +53,25 @@ struct NormCall {
 // The kernels for inputs of type T that write a tensor.
 template <class Statistics, class T>
 bool try_plain_norm(const NormCall& call) {
-  using Bare = Norm<Statistics, T, T, T, kUsual<Statistics>>;
+  constexpr bool kBiased = Statistics::kUsuallyBiased;
+  constexpr unsigned kBare = kUsual<Statistics> | (kIs16Bit<T> ? kShortcut : 0);
+  using Bare = Norm<Statistics, T, T, T, kBare>;
+  using Promoted = Norm<Statistics, T, T, float, kBare>;
   using Added = Norm<Statistics, T, T, T, kUsual<Statistics> | kResidual>;
-  using Biased = Norm<Statistics, T, T, T, kBias>;
+  using Biased = Norm<Statistics, T, T, T, kBiased ? kBare : kBias>;
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
-    using Light = Warps<2, Statistics::kUsuallyBiased ? 64 : 40>;
+    using Uneven = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
+    using Light = Warps<2, kBiased ? 64 : 40>;
     return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Bulk<T>>() ||
-           call.ragged<Bare, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
+           call.ragged<Uneven, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
+           call.aligned<Promoted, Store, Flexible<2>, Bulk<T>>() ||
            call.aligned<Biased, Store, Lanes<2>, Bulk<T>>() ||
            call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||
-           call.ragged<Added, Store, Flexible<2>>() ||
-           call.aligned<Mixed, PlainStore<Any>, Flexible<1>, Bulk<T, 72>>() ||
-           call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>();
+           call.aligned<Mixed, PlainStore<Any>, Flexible<2>>() ||
+           call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>() ||
+           call.ragged<Mixed, Store, Flexible<2>>();
   } else {
     return call.aligned<Bare, Store, Flexible<1>, Bulk<T>>() ||
            call.ragged<Bare, Store, Flexible<2>>() ||
@@ -80,7 +85,7 @@ bool try_quantizing_norm(const NormCall& call) {
   using Store = QuantizingStore<T>;
   if constexpr (kIs16Bit<T>) {
     const auto try_parameters = [&](auto type) {
-      constexpr unsigned kFeatures = kUsual<Statistics> | kRmsOutput;
+      constexpr unsigned kFeatures = kUsual<Statistics> | kRmsOutput | kShortcut;
       using Bare = Norm<Statistics, T, T, decltype(type), kFeatures>;
       using Added = Norm<Statistics, T, T, decltype(type), kFeatures | kResidual>;
       // Without a residual there are the fewest bytes to hide the arithmetic behind.
@@ -88,7 +93,12 @@ bool try_quantizing_norm(const NormCall& call) {
       return (call.launch.prefers<Heavy, Flexible<2>>() && call.aligned<Bare, Store, Heavy>()) ||
              call.aligned<Added, Store, Flexible<2>>();
     };
-    if (try_parameters(T{}) || try_parameters(float{})) return true;
+    using Uneven = Norm<Statistics, T, T, T, kUsual<Statistics> | kRmsOutput | kResidual>;
+    if (try_parameters(T{}) || call.ragged<Uneven, Store, Flexible<2>>()) return true;
+    // Models that are served with fp32 weights have RMS norms.
+    if constexpr (!Statistics::kUsuallyBiased) {
+      if (try_parameters(float{})) return true;
+    }
   }
   return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>();
 }

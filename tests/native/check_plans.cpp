@@ -1,5 +1,6 @@
 // Plans a sweep of workloads for the device in argv, and prints each assumption of the kernels
 // that a plan breaks. The last line counts the plans by kind.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -44,6 +45,9 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
   require(plan.streamed ? is_power_of_two(plan.threads) : part * plan.blocks_per_row >= work.width,
           "every column has a thread");
   require(part * (plan.blocks_per_row - 1) < work.width, "every block has a column");
+  const int64_t idle = int64_t{plan.threads - plan.last_threads} * tiling.slots * kChunk;
+  require(idle == 0 || (idle > 0 && plan.last_threads % kWarp == 0), "only whole warps exit");
+  require(idle == 0 || part * plan.blocks_per_row - idle >= work.width, "those have no column");
   require(
       work.persistent ? plan.row_groups >= 1 : plan.row_groups * plan.rows_per_block >= work.rows,
       "every row has a team");
@@ -53,6 +57,8 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
   if (plan.clustered) {
     require(plan.blocks_per_row <= device.cluster_blocks, "the device has such a cluster");
     require(is_power_of_two(plan.threads) && plan.threads > kWarp, "a block is a whole subtree");
+    require(!work.persistent || plan.row_groups <= device.resident_clusters[plan.blocks_per_row],
+            "persistent clusters all run at once");
   }
   if (plan.rows_per_block > 1 && (plan.threads > kWarp || tiling.team == Team::kWarps)) {
     require(plan.rows_per_block <= kMaxWarpTeams && plan.threads <= kMaxSharedTeamWarps * kWarp,
@@ -81,7 +87,10 @@ std::vector<Workload> workloads() {
 }  // namespace
 
 int main(int, char** argv) {
-  const DeviceLimits device{std::atoi(argv[1]), std::atoi(argv[2])};
+  DeviceLimits device{std::atoi(argv[1]), std::atoi(argv[2])};
+  for (int blocks = 2; blocks <= device.cluster_blocks; ++blocks) {
+    device.resident_clusters[blocks] = std::max(device.multiprocessors / blocks - 1, 1);
+  }
   long whole = 0, clustered = 0, streamed = 0;
   for (const Workload& work : workloads()) {
     const int most = work.persistent ? 256 : kMaxThreads;
