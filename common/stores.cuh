@@ -117,7 +117,8 @@ void run_producer(const Args& args, DType dtype, const Destination& to, const La
     return Pipeline(Op<T>{args}, QuantizingStore<T>(to, dtype));
   };
   const auto try_typed = [&](auto type) {
-    return launch.aligned_rows<Flexible<1>, Bulk<decltype(type)>>(pipeline(type)) ||
+    using T = decltype(type);
+    return launch.aligned_rows<Flexible<1>, Bulk<T>, Lanes<kFullSlots<T>>>(pipeline(type)) ||
            launch.ragged_rows<Flexible<2>>(pipeline(type));
   };
   with_type(dtype, try_typed) || launch.streamed_rows(pipeline(Any{}));

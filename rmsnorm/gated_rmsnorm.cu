@@ -8,9 +8,11 @@ void gated_rmsnorm(const NormArgs& args, const Destination& to, const Shape& sha
   const NormCall call{args, to, shape, stream};
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
-    using Gated = Norm<RootMeanSquare, T, T, Any, kGate>;
-    return call.aligned<Gated, PlainStore<T>, Flexible<1>, Flexible<2>>() ||
-           call.ragged<Gated, PlainStore<T>, Flexible<2>>();
+    using Uniform = Norm<RootMeanSquare, T, T, T, kGate>;
+    using Mixed = Norm<RootMeanSquare, T, T, Any, kGate>;
+    return call.aligned<Uniform, PlainStore<T>, Flexible<1>, Flexible<2>>() ||
+           call.aligned<Mixed, PlainStore<T>, Flexible<2>>() ||
+           call.ragged<Mixed, PlainStore<T>, Flexible<2>>();
   };
   with_type(args.input.dtype, try_typed) ||
       call.anywhere<Norm<RootMeanSquare, Any, Any, Any, kGate | kBias>, PlainStore<Any>>();

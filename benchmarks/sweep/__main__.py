@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from benchmarks.table import align
 
 BENCHMARKS = Path(__file__).parent.parent
 FILE = "sweep.jsonl"
+# For a few milliseconds after gigabytes are freed, an H100 gives kernels a seventh less bandwidth.
+SETTLING_SECONDS = 0.05
 
 Record = dict[str, Any]
 
@@ -41,6 +44,7 @@ def run(match: str, count: int) -> list[Record]:
                     }
                 )
         torch.cuda.empty_cache()  # Every graph has left a pool of its own.
+        time.sleep(SETTLING_SECONDS)
         progress.advance()
     return records
 

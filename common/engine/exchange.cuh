@@ -11,20 +11,13 @@ template <Team kTeam>
 class Exchange {
  public:
   NORMKERN_DEVICE Exchange(const Grid& grid, int part)
-      : blocks_(kTeam == Team::kLanes ? 1 : grid.cluster_blocks),
-        part_(part),
-        threads_(kTeam != Team::kLanes && part == grid.blocks_per_row - 1 ? grid.last_threads
-                                                                          : blockDim.x) {
-    // To the barrier, a warp that exits has arrived.
-    if (blocks_ == 1 || threadIdx.x >= threads_) return;
+      : blocks_(kTeam == Team::kLanes ? 1 : grid.cluster_blocks), part_(part) {
+    if (blocks_ == 1) return;
     if (threadIdx.x < 2) cluster::open(mailboxes() + threadIdx.x);
     cluster::announce_open();
   }
 
-  // Those of the team in this block that take part. Any others have exited.
-  NORMKERN_DEVICE unsigned threads() const { return threads_; }
-
-  // Every thread that takes part must call this, with the totals of its warp.
+  // Every thread of the block must call this, with the totals of its warp.
   template <int kTotals, class Combine>
   NORMKERN_DEVICE Floats<kTotals> join(Floats<kTotals> totals, Combine combine) {
     if (kTeam == Team::kLanes || (kTeam == Team::kFlexible && blockDim.x <= kWarp)) return totals;
@@ -59,7 +52,7 @@ class Exchange {
   NORMKERN_DEVICE Floats<kTotals> join_warps(Floats<kTotals> totals, Combine combine) const {
     __shared__ Run boards[2][kTotals][kMaxWarpTeams];
     auto& board = boards[round_ % 2];
-    const unsigned warps = threads_ / kWarp;
+    const unsigned warps = blockDim.x / kWarp;
     const bool long_team = warps > kRun;
 
     const bool pads = threadIdx.x >= warps && threadIdx.x < (long_team ? kWarp : kRun);
@@ -109,7 +102,6 @@ class Exchange {
 
   const int blocks_;
   const int part_;
-  const unsigned threads_;
   unsigned round_ = 0;
 };
 

@@ -28,7 +28,6 @@ struct Grid {
   int covered_width;  // At least `width`: a store may have padding to write.
   float inverse_width;
   int blocks_per_row;
-  int last_threads;
   int cluster_blocks;
   int64_t rows_per_pass;  // Of the whole grid.
   Divisor by_blocks_per_row;
@@ -40,7 +39,6 @@ struct Grid {
         covered_width(work.width),
         inverse_width(1.0f / shape.width),
         blocks_per_row(plan.blocks_per_row),
-        last_threads(plan.last_threads),
         cluster_blocks(plan.clustered ? plan.blocks_per_row : 1),
         rows_per_pass(plan.row_groups * plan.rows_per_block),
         by_blocks_per_row(plan.blocks_per_row),

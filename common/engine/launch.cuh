@@ -25,7 +25,6 @@ template <class RowType, class Program>
 __global__ void __maxnreg__((kRegistersOf<RowType, Program>))
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
   RowType row(grid);
-  if (!row.has_columns()) return;
   // Opening finds addresses and reads no memory, so it overlaps the previous kernel.
   const auto run = program.open(row);
   row.template fence<0>();

@@ -2,12 +2,15 @@
 #include "common/engine/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/operand.h"
 
 namespace normkern {
 namespace {
 
+// Enough for a block that has a multiprocessor to itself.
+constexpr int kTinyBlock = 64;
 // Smaller blocks are launched too slowly to keep up with DRAM.
 constexpr int kSmallBlock = 128;
 // A row that is split is split into blocks of this size, if a cluster has room for them.
@@ -33,6 +36,11 @@ bool has_few_rows(const Workload& work, const DeviceLimits& device) {
   return !work.persistent && chunks <= int64_t{device.multiprocessors} * kMaxThreads;
 }
 
+int rows_per_block(const Workload& work, int team, int max_threads, const DeviceLimits& device) {
+  const bool sparse = work.rows * team <= int64_t{device.multiprocessors} * kTinyBlock;
+  return std::max((work.persistent ? max_threads : sparse ? kTinyBlock : kSmallBlock) / team, 1);
+}
+
 Plan with_row_groups(Plan plan, const Workload& work, const DeviceLimits& device) {
   plan.row_groups = ceil_div(work.rows, plan.rows_per_block);
   if (work.persistent) {
@@ -53,7 +61,6 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
                      ? std::max(threads, next_power_of_two(ceil_div(team, device.cluster_blocks)))
                      : round_up(ceil_div(team, ceil_div(team, threads)), kWarp);
   plan.blocks_per_row = ceil_div(team, plan.threads);
-  plan.last_threads = team - (plan.blocks_per_row - 1) * plan.threads;
   if (plan.threads > max_threads || plan.blocks_per_row == 1) return std::nullopt;
   return plan;
 }
@@ -68,7 +75,8 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
   int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
     whole_up_to = part = max_threads;
-  } else if (work.writes_fp32 || has_few_rows(work, device)) {
+  } else if (work.writes_fp32 ||
+             (has_few_rows(work, device) && 2 * work.rows <= device.multiprocessors)) {
     whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
     part = kSmallBlock;
   }
@@ -78,24 +86,27 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
   if (team > max_threads) return std::nullopt;
 
   Plan plan;
-  plan.threads = plan.last_threads = team;
-  plan.rows_per_block = std::max((work.persistent ? max_threads : kSmallBlock) / team, 1);
+  plan.threads = team;
+  plan.rows_per_block = rows_per_block(work, team, max_threads, device);
   return plan;
 }
 
 // Lower is faster.
-int64_t cost(const Workload& work, int slots, const Plan& plan, const DeviceLimits& device) {
+double cost(const Workload& work, int slots, const Plan& plan, const DeviceLimits& device) {
   // Every thread has a fixed amount of work, worth about this many chunks.
-  constexpr int kOverhead = 2;
+  constexpr double kOverhead = 2.5;
   if (has_few_rows(work, device)) {
     const int64_t blocks = ceil_div(work.rows, plan.rows_per_block) * plan.blocks_per_row;
     const int64_t sharing = ceil_div(blocks, device.multiprocessors) * plan.rows_per_block;
     // Fewer threads than a large block leave a multiprocessor waiting on their instructions.
     return std::max<int64_t>(sharing * plan.threads, kLargeBlock) * (slots + kOverhead);
   }
-  // Light arithmetic hides that work, and what counts is how many slots hold nothing.
+  // Light arithmetic hides that work, as does the one wait for DRAM if all teams run at once. Then
+  // what counts is how many slots hold nothing.
   const int team = plan.threads * plan.blocks_per_row;
-  return team * (slots + (work.light && team <= kMediumBlock ? 0 : kOverhead));
+  const bool at_once =
+      !work.persistent && work.rows <= int64_t{device.multiprocessors} * kMaxThreads / team;
+  return team * (slots + ((work.light || at_once) && team <= kMediumBlock ? 0 : kOverhead));
 }
 
 }  // namespace
@@ -103,11 +114,11 @@ int64_t cost(const Workload& work, int slots, const Plan& plan, const DeviceLimi
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
                                   const DeviceLimits& device) {
   std::optional<Plan> best;
-  int64_t lowest = INT64_MAX;
+  double lowest = INFINITY;
   for (const Tiling& tiling : choices) {
     const std::optional<Plan> plan = lay_out(work, tiling, device);
     if (!plan) continue;
-    if (const int64_t estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
+    if (const double estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
       lowest = estimate;
       best = with_row_groups(*plan, work, device);
       best->choice = &tiling - choices.begin();
@@ -126,8 +137,7 @@ Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& de
          round_up(needed, plan.threads) > needed + needed / 4) {
     plan.threads /= 2;
   }
-  plan.last_threads = plan.threads;
-  plan.rows_per_block = std::max((work.persistent ? max_threads : kSmallBlock) / plan.threads, 1);
+  plan.rows_per_block = rows_per_block(work, plan.threads, max_threads, device);
   return with_row_groups(plan, work, device);
 }
 

@@ -51,9 +51,8 @@ struct Tiling {
 
 // A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
 struct Plan {
-  int choice = 0;        // The index of the tiling.
-  int threads = 1;       // A power of two, or a multiple of a warp.
-  int last_threads = 1;  // Those with work in the last of a row's blocks: whole warps, or all.
+  int choice = 0;   // The index of the tiling.
+  int threads = 1;  // A power of two, or a multiple of a warp.
   int rows_per_block = 1;
   int blocks_per_row = 1;
   bool clustered = false;

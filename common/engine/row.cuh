@@ -34,7 +34,7 @@ class Row {
         first_column_(((part_ * blockDim.x + threadIdx.x - team_lane()) * kSlots + team_lane()) *
                       kChunk),
         exchange_(grid, part_) {
-    move_to(int64_t{group_} * blockDim.y + threadIdx.y);
+    move_to(int64_t{group_} * blockDim.y);
   }
 
   NORMKERN_DEVICE int64_t index() const { return index_; }
@@ -43,17 +43,14 @@ class Row {
 
   // False past the last row. Such a team reads zeros, and stays for its block's barriers.
   NORMKERN_DEVICE bool exists() const { return index_ < grid_.rows; }
-  NORMKERN_DEVICE bool block_has_rows() const { return index_ - threadIdx.y < grid_.rows; }
-
-  // False in the warps of a row's last block that lie wholly past its end.
-  NORMKERN_DEVICE bool has_columns() const { return threadIdx.x < exchange_.threads(); }
+  NORMKERN_DEVICE bool block_has_rows() const { return block_index_ < grid_.rows; }
 
   // True in one thread of the team, in the first tile.
   NORMKERN_DEVICE bool is_leader() const { return first_column_ == 0; }
 
   // In a persistent launch: which set of rows the block works on, and the step to its next ones.
   NORMKERN_DEVICE int group() const { return group_; }
-  NORMKERN_DEVICE void advance() { move_to(index_ + grid_.rows_per_pass); }
+  NORMKERN_DEVICE void advance() { move_to(block_index_ + grid_.rows_per_pass); }
 
   NORMKERN_DEVICE Span span(const Operand& operand) const {
     const int64_t offset =
@@ -128,10 +125,11 @@ class Row {
 
   // Whether `condition`, a fact about a row, holds for any row that must reduce together with this.
   NORMKERN_DEVICE bool for_any_neighbor(bool condition) const {
-    if (kTeam == Team::kLanes || blockDim.x <= (kTeam == Team::kFlexible ? kWarp : 0)) {
-      return __any_sync(~0u, condition);
-    }
-    return blockDim.y == 1 ? condition : __syncthreads_or(condition);
+    const bool has_warps =
+        kTeam == Team::kWarps || (kTeam == Team::kFlexible && blockDim.x > kWarp);
+    if (has_warps && blockDim.y > 1) condition = __syncthreads_or(condition);
+    // Even where the lanes agree: unless ptxas knows that they do, it guards every later shuffle.
+    return __any_sync(~0u, condition);
   }
 
   // Calls `function` once for each tile. The methods below act on the current one.
@@ -199,10 +197,11 @@ class Row {
   }
 
  private:
-  NORMKERN_DEVICE void move_to(int64_t index) {
-    index_ = index;
-    periods_[0] = grid_.by_period[0].divide(index);
-    periods_[1] = grid_.by_period[1].divide(index);
+  NORMKERN_DEVICE void move_to(int64_t block_index) {
+    block_index_ = block_index;
+    index_ = block_index + threadIdx.y;
+    periods_[0] = grid_.by_period[0].divide(index_);
+    periods_[1] = grid_.by_period[1].divide(index_);
   }
 
   template <class Combine, class Source>
@@ -224,6 +223,7 @@ class Row {
   const unsigned part_;
   int first_column_;
   Exchange<kTeam> exchange_;
+  int64_t block_index_;  // Of its first row. Kept apart, so that ptxas sees uniform branches.
   int64_t index_;
   uint32_t periods_[kLeadingDims - 1];  // How many of each lie before this row.
 };

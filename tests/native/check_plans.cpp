@@ -45,9 +45,6 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
   require(plan.streamed ? is_power_of_two(plan.threads) : part * plan.blocks_per_row >= work.width,
           "every column has a thread");
   require(part * (plan.blocks_per_row - 1) < work.width, "every block has a column");
-  const int64_t idle = int64_t{plan.threads - plan.last_threads} * tiling.slots * kChunk;
-  require(idle == 0 || (idle > 0 && plan.last_threads % kWarp == 0), "only whole warps exit");
-  require(idle == 0 || part * plan.blocks_per_row - idle >= work.width, "those have no column");
   require(
       work.persistent ? plan.row_groups >= 1 : plan.row_groups * plan.rows_per_block >= work.rows,
       "every row has a team");
