@@ -134,11 +134,11 @@ struct NormBackward {
       auto of_rows =
           row.this_tile([&](Slot s) { return gradient(multiply_add(g(s), w(s), Values{}), n(s)); });
       if (kFeatures & kGate && args.grad_gate) {
-        const auto bias = row.template read<Any>(only_with<kFeatures, kBias>(args.bias));
+        const auto bias = row.template read<Any>(args.bias);
         row.template writer<T>(args.grad_gate)([&](Slot s) {
-          const Values of_factor =
-              gate_before ? of_rows(s) * unpack(in.rows(s))
-                          : unpack(in.grad(s)) * multiply_add(n(s), w(s), unpack(bias(s)));
+          const Values b = kFeatures & kBias ? unpack(bias(s)) : Values{};
+          const Values of_factor = gate_before ? of_rows(s) * unpack(in.rows(s))
+                                               : unpack(in.grad(s)) * multiply_add(n(s), w(s), b);
           return of_factor * gate_slope(unpack(in.gate(s)), options);
         });
       }

@@ -93,14 +93,14 @@ bool try_quantizing_norm(const NormCall& call) {
       return (call.launch.prefers<Heavy, Flexible<2>>() && call.aligned<Bare, Store, Heavy>()) ||
              call.aligned<Added, Store, Flexible<2>>();
     };
-    using Uneven = Norm<Statistics, T, T, T, kUsual<Statistics> | kRmsOutput | kResidual>;
-    if (try_parameters(T{}) || call.ragged<Uneven, Store, Flexible<2>>()) return true;
+    if (try_parameters(T{})) return true;
     // Models that are served with fp32 weights have RMS norms.
     if constexpr (!Statistics::kUsuallyBiased) {
       if (try_parameters(float{})) return true;
     }
   }
-  return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>();
+  return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>() ||
+         call.ragged<Norm<Statistics, T, T, Any, kProducer>, Store, Flexible<2>>();
 }
 
 // The last resorts, which take any dtypes, width and alignment.
