@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks on a GPU host, with the $PYTHON that is there and no network.
+# Builds, runs the GPU tests and benchmarks, with the $PYTHON that is there and no network.
 # Arguments go to the benchmark; PYTEST_ADDOPTS narrows the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -23,7 +23,7 @@ load_kernels()
 # The benchmark checks its own results, so it is worth having even after a failed test.
 failed=
 stage tests
-scripts/pytest.sh || failed+=" tests"
+scripts/pytest.sh -m gpu || failed+=" tests"
 stage benchmark
 "$PYTHON" -m benchmarks "$@" || failed+=" benchmark"
 
