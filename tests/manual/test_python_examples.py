@@ -70,7 +70,10 @@ def test_it_runs(example, device, monkeypatch):
             device = "meta"  # PyTorch has no such product here, but checks its shapes.
     if "KernelConfig" in code:
         if device.type == "cpu":
-            pytest.skip("KernelConfig refuses the CPU")
+            # KernelConfig refuses the CPU, so it is told of a GPU.
+            monkeypatch.setattr("transformers.utils.kernel_config.infer_device", lambda _: "cuda")
+            monkeypatch.setattr(type(zoo.qwen3()), "device", torch.device("cuda"))
+            monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
         # The one thing that it would ask the Hub.
         monkeypatch.setattr("kernels.layer.layer.select_revision_or_version", lambda *_, **__: "v1")
     if "doctor" in code:

@@ -47,4 +47,5 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            assert re.search(rf"^#+ {anchor.replace('-', ' ')}$", target.read_text(), re.M | re.I)
+            heading = anchor.replace("-", "[- ]")
+            assert re.search(rf"^#+ {heading}$", target.read_text(), re.M | re.I), anchor
