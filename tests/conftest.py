@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections import Counter
 
 import local_variant
@@ -84,6 +86,18 @@ def device(request):
 def cuda(request):
     """In place of `device`, for a test that has no meaning on the CPU."""
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="module")
+def local_repository(tmp_path_factory, pytestconfig):
+    """The folder of a fresh JIT variant, which `get_kernel` finds offline as org/normkern."""
+    folder = tmp_path_factory.mktemp("repository")
+    script = pytestconfig.rootpath / "scripts/assemble_jit.py"
+    subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_KERNELS", f"org/normkern={folder}")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield folder
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,14 +1,12 @@
 """Runs each Python example as it is written, given the names that it leaves to the reader."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
-from ci_tools import ROOT
 from models import zoo
+from models.kernel_config import pretend_gpu
 
 import normkern as nk
 
@@ -16,7 +14,7 @@ from .pages import examples
 
 kernels = pytest.importorskip("kernels")
 
-pytestmark = pytest.mark.xdist_group("manual")
+pytestmark = [pytest.mark.xdist_group("manual"), pytest.mark.usefixtures("local_repository")]
 
 ROWS, WIDTH = 6, 256
 INLINE = [
@@ -24,17 +22,6 @@ INLINE = [
     for example in examples("sh")
     for code in re.findall(r"python -c '(.*?)'", example.code, re.S)
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def local_repository(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    script = ROOT / "scripts/assemble_jit.py"
-    subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_KERNELS", f"org/normkern={folder}")
-        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        yield
 
 
 def names_for(code, device):
@@ -68,16 +55,14 @@ def test_it_runs(example, device, monkeypatch):
         major = torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0
         if not (major >= 10 if "NVFP4" in code else major == 9):
             device = "meta"  # PyTorch has no such product here, but checks its shapes.
+    names = names_for(code, device)
     if "KernelConfig" in code:
         if device.type == "cpu":
-            # KernelConfig refuses the CPU, so it is told of a GPU.
-            monkeypatch.setattr("transformers.utils.kernel_config.infer_device", lambda _: "cuda")
-            monkeypatch.setattr(type(zoo.qwen3()), "device", torch.device("cuda"))
-            monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+            pretend_gpu(names["model"], monkeypatch)
         # The one thing that it would ask the Hub.
         monkeypatch.setattr("kernels.layer.layer.select_revision_or_version", lambda *_, **__: "v1")
     if "doctor" in code:
         with pytest.raises(SystemExit, match="False"):
             exec(code.replace("doctor()", f"doctor('{device}')"), {})
     else:
-        exec(code, names_for(code, device))
+        exec(code, names)

@@ -2,9 +2,6 @@
 
 import copy
 import importlib
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,8 +22,11 @@ from .compare import (
     relative_error,
     transposed,
 )
+from .kernel_config import pretend_gpu
 
 kernels = pytest.importorskip("kernels")
+
+pytestmark = pytest.mark.usefixtures("local_repository")
 
 REPOSITORY = "org/normkern"
 # Given `version`, kernelize asks the Hub for its branch even when the repository is local.
@@ -64,17 +64,6 @@ MODULES = {
     "LayerNorm in 2-D": lambda: TaggedLayerNorm((9, WIDTH), bias=False),
     "SiluAndMul": TaggedSiluAndMul,
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def local_repository(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    script = Path(__file__).parents[2] / "scripts/assemble_jit.py"
-    subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_KERNELS", f"{REPOSITORY}={folder}")
-        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        yield folder
 
 
 def kernelized(module, device):
@@ -134,10 +123,7 @@ def test_kernel_config(device, monkeypatch):
     layer = (f"{REPOSITORY}:RMSNorm", OPTIONS)
     config = transformers.KernelConfig({"RMSNorm": layer}, inherit_mapping=False)
     if device.type == "cpu":
-        # KernelConfig refuses the CPU, so it is told of a GPU; the layer runs on either.
-        monkeypatch.setattr("transformers.utils.kernel_config.infer_device", lambda _: "cuda")
-        monkeypatch.setattr(type(ours), "device", torch.device("cuda"))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+        pretend_gpu(ours, monkeypatch)
     ours.set_use_kernels(True, config)
     monkeypatch.undo()
     with Launches() as seen:
