@@ -26,12 +26,6 @@ LIBRARIES = {
 }
 
 
-def share_of_copy(cell: Cell, implementation: str) -> float:
-    """NaN, which leaves a gap in the line, where there is no right result."""
-    copy, time = cell.time("copy"), cell.time(implementation)
-    return copy / time if copy and time else math.nan
-
-
 def draw(suite: SuiteResults) -> Figure:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(f"RMSNorm of 256 MiB of bf16 on an {suite.machine['gpu']}", fontsize=11)
@@ -39,7 +33,8 @@ def draw(suite: SuiteResults) -> Figure:
     for axes, widths, line in ((even, EVEN_WIDTHS, "-"), (odd, list(ODD_WIDTHS), ":")):
         cells = [suite.cells.get(large(RMSNorm((1, width))).label, Cell()) for width in widths]
         for implementation, (name, color, marker) in LIBRARIES.items():
-            shares = [share_of_copy(cell, implementation) for cell in cells]
+            # NaN leaves a gap in the line where there is no right result.
+            shares = [cell.speedup("copy", of=implementation) or math.nan for cell in cells]
             layer = 3 if implementation == "normkern" else 2
             axes.plot(widths, shares, marker + line, color=color, label=name, ms=4, zorder=layer)
         axes.set_xscale("log")

@@ -32,9 +32,9 @@ class Cell:
         result = self.results.get(implementation)
         return result.microseconds if result and result.status == "ok" else None
 
-    def speedup(self, *others: str) -> float | None:
-        """How many times as fast normkern is as the fastest of `others`."""
-        ours = self.time("normkern")
+    def speedup(self, *others: str, of: str = "normkern") -> float | None:
+        """How many times as fast `of` is as the fastest of `others`."""
+        ours = self.time(of)
         theirs = [time for other in others if (time := self.time(other))]
         return min(theirs) / ours if ours and theirs else None
 
