@@ -23,7 +23,8 @@ load_kernels()
 # The benchmark checks its own results, so it is worth having even after a failed test.
 failed=
 stage tests
-scripts/pytest.sh -m gpu || failed+=" tests"
+# The last -m wins, so ours goes before the caller's.
+PYTEST_ADDOPTS="-m gpu ${PYTEST_ADDOPTS:-}" scripts/pytest.sh || failed+=" tests"
 stage benchmark
 "$PYTHON" -m benchmarks "$@" || failed+=" benchmark"
 
