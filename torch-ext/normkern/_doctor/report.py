@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -58,7 +60,7 @@ def _examine(device: torch.device) -> bool:
         raise ValueError(f"device must be a CUDA GPU or the CPU, not {device}")
 
     print(f"\nChecks on {device}", flush=True)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), _one_thread():
         samples = [Inputs.draw(sample, device) for sample in SAMPLES]
         failures = sum(not _run(name, check, samples) for name, check in CHECKS.items())
     if failures:
@@ -69,6 +71,17 @@ def _examine(device: torch.device) -> bool:
     timing.print_speeds(*timing.draw_inputs(device))
     print(f"\n{passed}")
     return True
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The checks are thousands of short ops. On a busy host each waits for its slowest thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _describe_gpu(device: torch.device) -> None:
