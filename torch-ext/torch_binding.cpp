@@ -12,6 +12,7 @@ void normkern::ops::impose_limits(Tensor, int64_t multiprocessors, int64_t clust
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   namespace ops = normkern::ops;
   library.impl("norm", TORCH_BOX(&ops::norm));
+  library.impl("add_norm", TORCH_BOX(&ops::add_norm));
   library.impl("norm_out", TORCH_BOX(&ops::norm_out));
   library.impl("norm_quant", TORCH_BOX(&ops::norm_quant));
   library.impl("norm_backward", TORCH_BOX(&ops::norm_backward));

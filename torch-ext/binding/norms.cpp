@@ -81,6 +81,16 @@ Tensor ops::norm(Tensor input, OptionalTensor weight, OptionalTensor bias, doubl
   return out;
 }
 
+std::tuple<Tensor, Tensor> ops::add_norm(Tensor input, OptionalTensor weight, OptionalTensor bias,
+                                         Tensor residual, double eps, double weight_offset,
+                                         int64_t flags) {
+  const OptionalTensor addend(std::move(residual));
+  const NormInputs in(input, weight, bias, addend, {}, {}, eps, weight_offset, flags);
+  const Tensor out = in.input.new_like(), summed = in.residual.new_like();
+  in.run(View("out", out), View("residual", summed));
+  return {out, summed};
+}
+
 void ops::norm_out(Tensor out_tensor, OptionalTensor summed_tensor, Tensor input,
                    OptionalTensor weight, OptionalTensor bias, OptionalTensor residual,
                    OptionalTensor input_scale, OptionalTensor gate, double eps,

@@ -1,6 +1,8 @@
 // The operators' CUDA implementations. Their schemas are in normkern/_operators/.
 #pragma once
 
+#include <tuple>
+
 #include "torch-ext/binding/view.h"
 
 namespace normkern::ops {
@@ -13,6 +15,10 @@ namespace normkern::ops {
 
 Tensor norm(Tensor input, OptionalTensor weight, OptionalTensor bias, double eps,
             double weight_offset, int64_t flags);
+
+std::tuple<Tensor, Tensor> add_norm(Tensor input, OptionalTensor weight, OptionalTensor bias,
+                                    Tensor residual, double eps, double weight_offset,
+                                    int64_t flags);
 
 void norm_out(Tensor out, OptionalTensor summed, Tensor input, OptionalTensor weight,
               OptionalTensor bias, OptionalTensor residual, OptionalTensor input_scale,

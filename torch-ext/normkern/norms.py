@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._effects import mark_written, needs_gradient
 from ._operators import checks
-from ._operators.norm import direct_norm, norm, norm_out
+from ._operators.norm import add_norm, direct_add_norm, direct_norm, direct_norm_out, norm, norm_out
 from ._operators.norm_autograd import add_norm_with_grad, norm_with_grad
 from ._options import CENTERED, GATE_FIRST, GATES, ROUNDINGS, choose
 
@@ -204,9 +204,13 @@ def _add_norm(
         out, summed = add_norm_with_grad(kept, weight, bias, residual, input_scale, *options, dtype)
         return input.copy_(out), residual.copy_(summed)
 
+    plain = type(input) is Tensor and type(residual) is Tensor and not is_dynamo_compiling()
+    if not inplace and input_scale is None and out_dtype is None:
+        return (direct_add_norm if plain else add_norm)(input, weight, bias, residual, *options)
     out = input if inplace else input.new_empty(input.shape, dtype=dtype)
     summed = residual if inplace else residual.new_empty(residual.shape)
-    norm_out(out, summed, input, weight, bias, residual, input_scale, None, *options)
+    op = direct_norm_out if plain else norm_out
+    op(out, summed, input, weight, bias, residual, input_scale, None, *options)
     if inplace:
         mark_written(out, summed)
     return out, summed

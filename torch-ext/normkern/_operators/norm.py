@@ -54,7 +54,35 @@ def norm(
     return out.copy_(normed)
 
 
-direct_norm = direct(norm)
+def _fake_add_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor,
+    eps: float,
+    *_: float,
+) -> tuple[Tensor, Tensor]:
+    check_inputs(input, weight, bias, residual, None, None, eps)
+    return input.new_empty(input.shape), residual.new_empty(residual.shape)
+
+
+@kernel_op(
+    f"(Tensor input, Tensor? weight, Tensor? bias, Tensor residual, {OPTIONS}) -> (Tensor, Tensor)",
+    _fake_add_norm,
+)
+def add_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor,
+    eps: float,
+    weight_offset: float,
+    flags: int,
+) -> tuple[Tensor, Tensor]:
+    """The same for a residual. Allocating in Python would double the call's host time."""
+    out, summed = _fake_add_norm(input, weight, bias, residual, eps)
+    norm_out(out, summed, input, weight, bias, residual, None, None, eps, weight_offset, flags)
+    return out, summed
 
 
 def _check_norm_out(
@@ -100,3 +128,6 @@ def norm_out(
     )
     rows = reference.add_residual(summed, input, residual, input_scale, flags)
     out.copy_(reference.norm(rows, weight, bias, gate, eps, weight_offset, flags, input.dtype)[0])
+
+
+direct_norm, direct_add_norm, direct_norm_out = direct(norm), direct(add_norm), direct(norm_out)
