@@ -13,7 +13,11 @@ class Exchange {
   NORMKERN_DEVICE Exchange(const Grid& grid, int part)
       : blocks_(kTeam == Team::kLanes ? 1 : grid.cluster_blocks), part_(part) {
     if (blocks_ == 1) return;
-    if (threadIdx.x < 2) cluster::open(mailboxes() + threadIdx.x);
+    // At fixed addresses: racecheck also takes those of the lanes that skip this for writes.
+    if (threadIdx.x == 0) {
+      cluster::open(mailboxes());
+      cluster::open(mailboxes() + 1);
+    }
     cluster::announce_open();
   }
 
