@@ -29,15 +29,10 @@ class Untyped {
   }
 
  private:
-  template <class T>
-  NORMKERN_DEVICE void keep(const Chunk<T>& chunk) {
+  template <template <class> class Loaded, class T>
+  NORMKERN_DEVICE void keep(const Loaded<T>& chunk) {
     memcpy(raw_.words, chunk.words, sizeof(chunk.words));
-  }
-
-  template <class T>
-  NORMKERN_DEVICE void keep(const Skewed<T>& chunk) {
-    memcpy(raw_.words, chunk.words, sizeof(chunk.words));
-    raw_.bits = chunk.bits;
+    if constexpr (std::is_same_v<Loaded<T>, Skewed<T>>) raw_.bits = chunk.bits;
   }
 
   Skewed<float> raw_;

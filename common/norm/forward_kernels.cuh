@@ -50,6 +50,16 @@ struct NormCall {
   }
 };
 
+// As in a diffusion model's modulated RMSNorm.
+template <class Statistics, class T>
+bool try_unusual_bias(const NormCall& call) {
+  if constexpr (Statistics::kUsuallyBiased) {
+    return false;
+  } else {
+    return call.aligned<Norm<Statistics, T, T, T, kBias>, PlainStore<T>, Lanes<2>, Bulk<T>>();
+  }
+}
+
 // The kernels for inputs of type T that write a tensor.
 template <class Statistics, class T>
 bool try_plain_norm(const NormCall& call) {
@@ -58,7 +68,6 @@ bool try_plain_norm(const NormCall& call) {
   using Bare = Norm<Statistics, T, T, T, kBare>;
   using Promoted = Norm<Statistics, T, T, float, kBare>;
   using Added = Norm<Statistics, T, T, T, kUsual<Statistics> | kResidual>;
-  using Biased = Norm<Statistics, T, T, T, kBiased ? kBare : kBias>;
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
@@ -67,7 +76,7 @@ bool try_plain_norm(const NormCall& call) {
     return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Bulk<T>>() ||
            call.ragged<Uneven, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
            call.aligned<Promoted, Store, Flexible<2>, Bulk<T>>() ||
-           call.aligned<Biased, Store, Lanes<2>, Bulk<T>>() ||
+           try_unusual_bias<Statistics, T>(call) ||
            call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||
            call.aligned<Mixed, PlainStore<Any>, Flexible<2>>() ||
            call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>() ||
