@@ -15,6 +15,14 @@ NORMKERN_DEVICE Values with_activation(Activation activation, Function function)
   return function(GeluTanh{});
 }
 
+// The halves of one tensor are not dense, but together they are.
+inline LargeInputs large_inputs(const ActivationArgs& args) {
+  if (args.up.data != args.gate.data + args.gate.row_bytes()) return {args.gate, args.up};
+  Operand both = args.gate;
+  both.width *= 2;
+  return {both};
+}
+
 template <class T>
 struct ActAndMul {
   ActivationArgs args;

@@ -32,8 +32,9 @@ struct Encoding {
     return scheme == Scheme::kNvfp4 || scheme == Scheme::kMxfp4;
   }
 
+  // With && and || this takes three times the instructions.
   NORMKERN_ANYWHERE bool scales_by_row() const {
-    return scheme == Scheme::kFp8Rows || (scheme == Scheme::kNvfp4 && !given_scale);
+    return (scheme == Scheme::kFp8Rows) | ((scheme == Scheme::kNvfp4) & !given_scale);
   }
 };
 

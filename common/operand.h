@@ -40,6 +40,12 @@ struct Operand {
 
   NORMKERN_ANYWHERE bool shared() const { return (stride | jumps[0] | jumps[1]) == 0; }
 
+  NORMKERN_ANYWHERE int element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+  int row_bytes() const { return width * element_bytes(); }
+
+  // Whether each row follows the last in memory.
+  bool dense() const { return stride == row_bytes() && (jumps[0] | jumps[1]) == 0; }
+
   // Whether every row starts on a 16-byte boundary.
   bool aligned() const {
     return (reinterpret_cast<intptr_t>(data) | stride | jumps[0] | jumps[1]) % 16 == 0;

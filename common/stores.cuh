@@ -16,6 +16,7 @@ namespace normkern {
 template <class T>
 struct PlainStore {
   static constexpr bool kPads = false;
+  static constexpr bool kReadsArgumentsLate = false;
 
   Operand out;
 
@@ -36,6 +37,7 @@ struct PlainStore {
 template <class T>
 struct QuantizingStore {
   static constexpr bool kPads = true;
+  static constexpr bool kReadsArgumentsLate = true;  // Opening it has no registers to spare.
 
   Encoding to;
   Operand unquantized;
@@ -95,7 +97,7 @@ struct QuantizingStore {
 
 // The launch of an op that writes to `to`, which adds its padding and its own needs.
 inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_reduces,
-                             bool inputs_aligned, Stream stream) {
+                             const LargeInputs& inputs, bool inputs_aligned, Stream stream) {
   Workload work{shape.rows, shape.width, op_reduces};
   work.writes_fp32 = to.plain && to.plain.dtype == DType::kFloat32;
   bool aligned = inputs_aligned && to.plain.aligned();
@@ -106,7 +108,7 @@ inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_
     work.group_width = encoding->group_width;
     aligned &= reinterpret_cast<uintptr_t>(encoding->data) % sizeof(Chunk<E4M3>) == 0;
   }
-  return {shape, work, aligned, stream};
+  return {shape, work, aligned, stream, inputs};
 }
 
 // Quantises the result of Op<T>, for an op whose inputs all have one type.

@@ -17,8 +17,9 @@ struct Identity {
 }  // namespace
 
 void quantize(const Operand& input, const Destination& to, const Shape& shape, Stream stream) {
-  run_producer<Identity>(input, input.dtype, to,
-                         launcher_for(to, shape, /*op_reduces=*/false, input.aligned(), stream));
+  run_producer<Identity>(
+      input, input.dtype, to,
+      launcher_for(to, shape, /*op_reduces=*/false, {input}, input.aligned(), stream));
 }
 
 }  // namespace normkern

@@ -13,7 +13,8 @@ NORMKERN_DEVICE int bytes_before(int column) {
 
 template <class T>
 NORMKERN_DEVICE char* address_of(Span span, Slot slot) {
-  return span.data + bytes_before<T>(slot.first_column()) + bytes_before<T>(slot.offset);
+  return in_global_memory(span.data) + bytes_before<T>(slot.first_column()) +
+         bytes_before<T>(slot.offset);
 }
 
 // Words that move with one instruction.

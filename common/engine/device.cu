@@ -50,11 +50,12 @@ DeviceLimits query(int device) {
 
   // The code counts, not the GPU: older PTX runs on new GPUs but lacks their instructions.
   const bool hopper_code = code.ptxVersion >= 90;
-  // Clusters are unconfirmed on the GB10, so they are kept to the data-centre GPUs.
-  const bool clusters = hopper_code && gpu.major <= 10;
-  DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code};
+  // Clusters are unconfirmed on the GB10, and its memory is too slow to be left idle. So they and
+  // fetching ahead are kept to the data-centre GPUs.
+  const bool data_centre = hopper_code && gpu.major <= 10;
+  DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code, data_centre ? gpu.l2CacheSize : 0};
   // A partition of a GPU may have no room for the largest.
-  for (int blocks = 2; clusters && blocks <= kMaxClusterBlocks; ++blocks) {
+  for (int blocks = 2; data_centre && blocks <= kMaxClusterBlocks; ++blocks) {
     limits.resident_clusters[blocks] = resident_clusters(blocks, gpu);
     if (limits.resident_clusters[blocks] > 0) limits.cluster_blocks = blocks;
   }

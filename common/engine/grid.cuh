@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/engine/hardware.cuh"
+#include "common/engine/lookahead.cuh"
 #include "common/engine/plan.h"
 #include "common/operand.h"
 
@@ -32,8 +33,10 @@ struct Grid {
   int64_t rows_per_pass;  // Of the whole grid.
   Divisor by_blocks_per_row;
   Divisor by_period[kLeadingDims - 1];
+  bool has_periods, warms_up;
+  Lookahead lookahead;
 
-  Grid(const Shape& shape, const Workload& work, const Plan& plan)
+  Grid(const Shape& shape, const Workload& work, const Plan& plan, const Lookahead& lookahead)
       : rows(shape.rows),
         width(shape.width),
         covered_width(work.width),
@@ -42,7 +45,10 @@ struct Grid {
         cluster_blocks(plan.clustered ? plan.blocks_per_row : 1),
         rows_per_pass(plan.row_groups * plan.rows_per_block),
         by_blocks_per_row(plan.blocks_per_row),
-        by_period{Divisor(shape.periods[0]), Divisor(shape.periods[1])} {}
+        by_period{Divisor(shape.periods[0]), Divisor(shape.periods[1])},
+        has_periods(shape.periods[0] != 0),
+        warms_up(plan.warms_up),
+        lookahead(lookahead) {}
 };
 
 // A thread's place among those of its warp that share its row.

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #define NORMKERN_DEVICE __device__ __forceinline__
 
 namespace normkern {
@@ -26,6 +28,13 @@ NORMKERN_DEVICE void let_next_kernel_start() {
 NORMKERN_DEVICE char* computed_now(char* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("" : "+l"(address));
+#endif
+  return address;
+}
+
+// The compiler loses track of this, and then uses slower instructions that take any memory.
+NORMKERN_DEVICE char* in_global_memory(char* address) {
+#ifdef __CUDA_ARCH__
   __builtin_assume(__isGlobal(address));
 #endif
   return address;
@@ -42,6 +51,31 @@ NORMKERN_DEVICE void prefetch_to_l2(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
+}
+
+// The answer is the same in all lanes, and ptxas knows it.
+NORMKERN_DEVICE bool in_first_warp() { return __any_sync(~0u, (threadIdx.x | threadIdx.y) == 0); }
+
+// A whole warp calls this, with one global address and size. Both are multiples of 16.
+NORMKERN_DEVICE void prefetch_to_l2(uint64_t address, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred one; elect.sync _|one, -1;"
+      "  @one cp.async.bulk.prefetch.L2.global [%0], %1; }" ::"l"(address),
+      "r"(bytes));
+#endif
+}
+
+// The first reading of each 64 bytes of a kernel's arguments is slow, in each of two caches: one
+// for fixed addresses and one for computed ones. This reads them through both.
+template <class Arguments>
+NORMKERN_DEVICE void warm_constant_caches(const Arguments& arguments, uint32_t not_zero) {
+  constexpr unsigned kLine = 16, kLast = sizeof(Arguments) / 4 - 1;
+  const auto* const words = reinterpret_cast<const uint32_t*>(&arguments);
+  uint32_t bits = not_zero | words[min(threadIdx.x % 32 * kLine, kLast)];
+#pragma unroll
+  for (unsigned word = 0; word < kLast + kLine; word += kLine) bits |= words[min(word, kLast)];
+  if (__any_sync(~0u, bits == 0)) __trap();  // Never, but it keeps the reads.
 }
 
 // Within one unit in the last place, in one instruction. Subnormal numbers count as zero.

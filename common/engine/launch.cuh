@@ -25,8 +25,11 @@ template <class RowType, class Program>
 __global__ void __maxnreg__((kRegistersOf<RowType, Program>))
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
   RowType row(grid);
-  // Opening finds addresses and reads no memory, so it overlaps the previous kernel.
-  const auto run = program.open(row);
+  row.look_ahead();
+  // Opening finds addresses and reads no memory, so it overlaps the previous kernel. Most tensors
+  // have evenly spaced rows, and for those the compiler makes a shorter copy of it.
+  const auto run = __builtin_expect(grid.has_periods, false) ? program.open(row.with_periods())
+                                                             : program.open(row);
   row.template fence<0>();
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -54,6 +57,7 @@ struct Launcher {
   Workload work;
   bool aligned;  // Whether all rows of all operands start on 16-byte boundaries.
   Stream stream;
+  LargeInputs inputs = {};
   DeviceLimits device = device_limits(stream.device);
 
   bool is_aligned() const { return aligned && shape.width % kChunk == 0; }
@@ -108,7 +112,7 @@ struct Launcher {
   template <class RowType, class Program>
   static constexpr Tiling tiling_of() {
     const int threads = threads_with(kRegistersOf<RowType, Program>);
-    return {RowType::kTeam, RowType::kSlots, std::min(threads, RowType::Access::kThreads)};
+    return {RowType::kTeam, RowType::kSlots, std::min(threads, RowType::Access::kThreads), threads};
   }
 
   template <class Access, class... Choices, class Program>
@@ -126,9 +130,9 @@ struct Launcher {
     program.prepare(plan);
     const int shared_bytes = plan.threads * plan.rows_per_block *
                              RowType::Access::template kStagingBytes<RowType::kSlots>;
+    const Grid grid(shape, work, plan, Lookahead(inputs, shape.rows, work, plan, device));
     kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
-           plan.clustered ? plan.blocks_per_row : 1, shared_bytes, Grid(shape, work, plan),
-           program);
+           plan.clustered ? plan.blocks_per_row : 1, shared_bytes, grid, program);
     return true;
   }
 };
@@ -143,12 +147,13 @@ struct Pipeline : ProgramDefaults {
 
   template <class RowType>
   NORMKERN_DEVICE auto open(RowType& row) const {
+    if constexpr (Store::kReadsArgumentsLate) row.warm_up(*this);
     return [this, &row, compute = op.open(row), write = store.open(row)] {
+      if (!Store::kPads || row.block_has_rows()) compute(write());
+      // Last, because ptxas guards every shuffle that follows a branch that splits a warp.
       if constexpr (Store::kPads) {
         if (__builtin_expect(!row.exists(), false)) store.pad(row);
-        if (!row.block_has_rows()) return;
       }
-      compute(write());
     };
   }
 };

@@ -43,6 +43,7 @@ int rows_per_block(const Workload& work, int team, int max_threads, const Device
 
 Plan with_row_groups(Plan plan, const Workload& work, const DeviceLimits& device) {
   plan.row_groups = ceil_div(work.rows, plan.rows_per_block);
+  plan.warms_up = device.dependent_launch && has_few_rows(work, device);
   if (work.persistent) {
     int resident = device.multiprocessors / plan.blocks_per_row;
     if (plan.clustered)
@@ -121,6 +122,8 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
     if (const double estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
       lowest = estimate;
       best = with_row_groups(*plan, work, device);
+      best->rows_at_once = int64_t{device.multiprocessors} * tiling.resident_threads /
+                           (plan->threads * plan->blocks_per_row);
       best->choice = &tiling - choices.begin();
     }
   }
@@ -139,6 +142,24 @@ Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& de
   }
   plan.rows_per_block = rows_per_block(work, plan.threads, max_threads, device);
   return with_row_groups(plan, work, device);
+}
+
+std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_bytes,
+                              const DeviceLimits& device) {
+  if (row_bytes == 0 || plan.streamed) return std::nullopt;
+  // What is fetched much earlier than this is often evicted before its use.
+  const int64_t most = device.l2_bytes / 9 / row_bytes;
+  Lead lead{0, most / 2};
+  if (work.persistent) {
+    // A block loads its next row itself, so it takes more than one pass to gain anything.
+    const int64_t pass = plan.row_groups * plan.rows_per_block;
+    lead.rows = 2 * pass <= most ? 2 * pass : pass + pass / 4;
+  } else {
+    // Fetching a row whose loads are already in flight slows them.
+    lead.first_row = plan.rows_at_once - lead.rows;
+  }
+  const bool pays = lead.rows > 0 && lead.rows <= most && lead.first_row + lead.rows < work.rows;
+  return pays ? std::optional(lead) : std::nullopt;
 }
 
 }  // namespace normkern

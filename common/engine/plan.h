@@ -21,6 +21,7 @@ struct DeviceLimits {
   int multiprocessors = 1;
   int cluster_blocks = 1;  // 1 where clusters are not used.
   bool dependent_launch = false;
+  int l2_bytes = 0;  // Zero where nothing is fetched ahead.
   // By their size, how many clusters run at once if each block fills a multiprocessor. A cluster
   // lies within one group of multiprocessors, so some of those are left over.
   int resident_clusters[kMaxClusterBlocks + 1] = {};
@@ -45,8 +46,9 @@ enum class Team {
 
 struct Tiling {
   Team team;
-  int slots;        // Chunks that each thread holds at once.
-  int max_threads;  // In a block.
+  int slots;                           // Chunks that each thread holds at once.
+  int max_threads;                     // In a block.
+  int resident_threads = kMaxThreads;  // On a multiprocessor.
 };
 
 // A row belongs to a team of `threads` in each of `blocks_per_row` blocks.
@@ -57,7 +59,9 @@ struct Plan {
   int blocks_per_row = 1;
   bool clustered = false;
   bool streamed = false;
-  int64_t row_groups = 0;  // The grid has `row_groups * blocks_per_row` blocks.
+  bool warms_up = false;     // Whether to spend instructions before the wait to save time after it.
+  int64_t rows_at_once = 0;  // About as many as the device holds.
+  int64_t row_groups = 0;    // The grid has `row_groups * blocks_per_row` blocks.
 };
 
 // The fastest plan that keeps each row in registers, with one of the tilings that a kernel is
@@ -67,5 +71,14 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
 
 // A plan for rows of any width, in which one team walks along a row once for each pass.
 Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device);
+
+// The blocks from `first_row` on have L2 fetch what lies `rows` ahead of their own.
+struct Lead {
+  int64_t first_row, rows;
+};
+
+// `row_bytes` counts all inputs. There is no lead where it would not pay.
+std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_bytes,
+                              const DeviceLimits& device);
 
 }  // namespace normkern

@@ -108,14 +108,18 @@ struct Ragged {
     __syncwarp();
 
     const int run_start = first_column - lane * kChunk;
-    char* const run = span.data + bytes_before<T>(run_start);
+    char* const run = in_global_memory(span.data) + bytes_before<T>(run_start);
     const int bytes = min(bytes_before<T>(max(span.width - run_start, 0)), lanes * kThreadBytes);
     const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(run) % 16), bytes);
     const int middle = (bytes - head) & ~15;
 
+    // Half-filled sectors are slow, so the first lane takes the first vector that starts a sector.
+    constexpr int kRounds = ceil_div(kThreadBytes, 16);
+    const int turn = reinterpret_cast<uintptr_t>(run + head) & 16;
 #pragma unroll
-    for (int index = 0; index < ceil_div(kThreadBytes, 16); ++index) {
-      const int offset = 16 * (index * lanes + lane);
+    for (int index = 0; index < kRounds; ++index) {
+      int offset = turn + 16 * (index * lanes + lane);
+      if (index == kRounds - 1 && offset == 16 * kRounds * lanes) offset = 0;
       if (offset < middle) {
         const auto* const words = reinterpret_cast<const uint32_t*>(staged + (head & ~3) + offset);
         Vector<4> vector;

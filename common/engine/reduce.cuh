@@ -32,6 +32,13 @@ NORMKERN_DEVICE float across_lanes(float value, Combine combine, int lanes = kMo
   return value;
 }
 
+NORMKERN_DEVICE float largest_across_lanes(float magnitude, int lanes) {
+#if __CUDA_ARCH__ >= 800
+  if (lanes == kWarp) return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(magnitude)));
+#endif
+  return across_lanes<kWarp>(magnitude, Largest{}, lanes);
+}
+
 template <int kCount, int kTotals, class Combine>
 NORMKERN_DEVICE Floats<kTotals> in_pairs(const Floats<kTotals>* terms, Combine combine) {
   if constexpr (kCount == 1) {
@@ -67,7 +74,7 @@ NORMKERN_DEVICE Floats<kTotals> within_warp(const Floats<kTotals> (&of_slots)[kS
                                             Combine combine) {
   if constexpr (std::is_same_v<Combine, Largest>) {
     // A maximum does not depend on its order, so it takes the cheapest.
-    return map([&](float value) { return across_lanes<kWarp>(value, combine, Tiles::lanes()); },
+    return map([](float value) { return largest_across_lanes(value, Tiles::lanes()); },
                in_pairs<kSlots>(of_slots, combine));
   } else if constexpr (Tiles::kTeam == Team::kWarps && kTotals * kSlots >= 4) {
     Floats<kTotals * kSlots> all;

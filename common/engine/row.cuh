@@ -33,8 +33,14 @@ class Row {
         part_(kTeam == Team::kLanes ? 0 : blockIdx.x - group_ * grid.blocks_per_row),
         first_column_(((part_ * blockDim.x + threadIdx.x - team_lane()) * kSlots + team_lane()) *
                       kChunk),
-        exchange_(grid, part_) {
-    move_to(int64_t{group_} * blockDim.y);
+        exchange_(grid, part_),
+        block_index_(int64_t{group_} * blockDim.y),
+        index_(block_index_ + threadIdx.y) {}
+
+  // Must come first if the grid has periods.
+  NORMKERN_DEVICE Row& with_periods() {
+    move_to(block_index_);
+    return *this;
   }
 
   NORMKERN_DEVICE int64_t index() const { return index_; }
@@ -189,11 +195,18 @@ class Row {
 
   // Starts bringing the current tile of an operand's first row into L2.
   NORMKERN_DEVICE void prefetch(const Operand& operand) const {
-    const int element_bytes = operand.dtype == DType::kFloat32 ? 4 : 2;
     each([&](Slot slot) {
       if (slot.lies_within(operand.width))
-        prefetch_to_l2(operand.data + slot.column * element_bytes);
+        prefetch_to_l2(operand.data + slot.column * operand.element_bytes());
     });
+  }
+
+  NORMKERN_DEVICE void look_ahead() const { grid_.lookahead.fetch(block_index_, part_); }
+
+  // For arguments that are first read after the wait. More slots are for more rows.
+  template <class Arguments>
+  NORMKERN_DEVICE void warm_up(const Arguments& arguments) const {
+    if (kSlots <= 2 && grid_.warms_up) warm_constant_caches(arguments, grid_.width);
   }
 
  private:
@@ -225,7 +238,7 @@ class Row {
   Exchange<kTeam> exchange_;
   int64_t block_index_;  // Of its first row. Kept apart, so that ptxas sees uniform branches.
   int64_t index_;
-  uint32_t periods_[kLeadingDims - 1];  // How many of each lie before this row.
+  uint32_t periods_[kLeadingDims - 1] = {};  // How many of each lie before this row.
 };
 
 }  // namespace normkern

@@ -96,7 +96,7 @@ class BlockScales {
 
   NORMKERN_DEVICE void write(Slot slot, uint32_t code) const {
     const unsigned block = static_cast<unsigned>(slot.column) >> shift_;
-    char* const place = first_ + (block + block / kTileScales * gap_);
+    char* const place = in_global_memory(first_) + (block + block / kTileScales * gap_);
     if (slot.column < covered_) *place = slot.column < live_ ? code : 0;
   }
 

@@ -92,6 +92,7 @@ struct NormBackward {
       auto inputs = load(row);
       auto w = weights(row);
       while (row.block_has_rows()) {
+        row.look_ahead();
         Row next = row;
         next.advance();
         const auto next_inputs = load(next);

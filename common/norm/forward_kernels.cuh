@@ -18,7 +18,7 @@ struct NormCall {
   NormCall(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream)
       : args(args),
         to(to),
-        launch(launcher_for(to, shape, /*op_reduces=*/true,
+        launch(launcher_for(to, shape, /*op_reduces=*/true, {args.input, args.residual, args.gate},
                             all_aligned(args.input, args.weight, args.bias, args.residual,
                                         args.summed, args.input_scale, args.gate),
                             stream)) {}
@@ -98,7 +98,7 @@ bool try_quantizing_norm(const NormCall& call) {
       using Bare = Norm<Statistics, T, T, decltype(type), kFeatures>;
       using Added = Norm<Statistics, T, T, decltype(type), kFeatures | kResidual>;
       // Without a residual there are the fewest bytes to hide the arithmetic behind.
-      using Heavy = Bulk<T, Statistics::kUsuallyBiased ? 72 : 56>;
+      using Heavy = Bulk<T, Statistics::kUsuallyBiased ? 72 : kIs16Bit<decltype(type)> ? 56 : 40>;
       return (call.launch.prefers<Heavy, Flexible<2>>() && call.aligned<Bare, Store, Heavy>()) ||
              call.aligned<Added, Store, Flexible<2>>();
     };

@@ -98,15 +98,18 @@ def test_a_wrong_gradient_fails_that_op_alone(factor, device, brief, monkeypatch
     assert "the gradient of weight" in output and "FAILED: 1 of" in output
 
 
-def test_the_callers_state_neither_matters_nor_changes(device, brief):
+def test_the_callers_state_neither_matters_nor_changes(device, brief, request):
     def random_state():
         on_gpu = [torch.cuda.get_rng_state()] if device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
 
-    before = random_state()
+    before, threads = random_state(), torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(2)
     with torch.inference_mode():
         assert normkern.doctor(device)
     assert torch.equal(random_state(), before)
+    assert torch.get_num_threads() == 2
 
 
 def test_it_takes_little_memory(cuda):

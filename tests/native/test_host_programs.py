@@ -1,4 +1,4 @@
-"""Runs the parts of the engine that need no GPU: the launch plan and the software conversions."""
+"""Runs the parts of the engine that need no GPU: plans, prefetches and software conversions."""
 
 import shutil
 import subprocess
@@ -38,16 +38,18 @@ def check_plans(tmp_path_factory):
     return build(tmp_path_factory.mktemp("plans"), compiler, *sources)
 
 
-@pytest.fixture(scope="module")
-def check_conversions(tmp_path_factory):
+def build_with_nvcc(folder, *sources):
     try:
         nvcc = find_nvcc([Target.parse("sm_121a")]).path
     except BuildError:
         pytest.skip("needs an nvcc with cuda_fp4.h")
     flags = "--expt-relaxed-constexpr", f"-L{nvcc.parents[1] / 'lib'}"
-    return build(
-        tmp_path_factory.mktemp("conversions"), nvcc, *flags, HERE / "check_conversions.cu"
-    )
+    return build(folder, nvcc, *flags, *sources)
+
+
+@pytest.fixture(scope="module")
+def check_conversions(tmp_path_factory):
+    return build_with_nvcc(tmp_path_factory.mktemp("conversions"), HERE / "check_conversions.cu")
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,14 @@ def test_plans_keep_what_the_kernels_assume(check_plans, multiprocessors, cluste
     assert whole > 0
     assert streamed > 0
     assert (clustered > 0) == (cluster_blocks > 1)
+
+
+def test_prefetches_stay_within_the_input_and_cover_it(tmp_path):
+    sources = HERE / "check_lookahead.cu", ROOT / "common/engine/plan.cpp"
+    broken, (ahead, idle) = run(build_with_nvcc(tmp_path, *sources))
+    assert broken == []
+    assert ahead > 0
+    assert idle > 0
 
 
 @pytest.mark.parametrize("element", ["e4m3", "e2m1"])
