@@ -5,8 +5,7 @@ namespace normkern {
 
 void act_and_mul(const ActivationArgs& args, const Destination& to, const Shape& shape,
                  Stream stream) {
-  const Launcher launch = launcher_for(to, shape, /*op_reduces=*/false, large_inputs(args),
-                                       all_aligned(args.gate, args.up), stream);
+  const Launcher launch = launcher_for(args, to, shape, stream);
   with_type(args.gate.dtype, [&](auto type) {
     using T = decltype(type);
     const Pipeline pipeline(ActAndMul<T>{args}, PlainStore<T>(to, args.gate.dtype));

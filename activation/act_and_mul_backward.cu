@@ -10,14 +10,17 @@ struct ActAndMulBackward : ProgramDefaults {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    return [this, &row] { differentiate(row); };
+    return [this, &row, gate = row.template read<T>(args.forward.gate),
+            up = row.template read<T>(args.forward.up), grad = row.template read<T>(args.grad)] {
+      const auto held_gate = row.hold(gate);
+      const auto held_up = row.hold(up);
+      differentiate(row, held_gate, held_up, row.hold(grad));
+    };
   }
 
-  template <class Row>
-  NORMKERN_DEVICE void differentiate(Row& row) const {
-    const auto gate = row.template load<T>(args.forward.gate);
-    const auto up = row.template load<T>(args.forward.up);
-    const auto grad = row.template load<T>(args.grad);
+  template <class Row, class Source>
+  NORMKERN_DEVICE void differentiate(Row& row, const Source& gate, const Source& up,
+                                     const Source& grad) const {
     // Value and slope are taken together, as they share their costly part.
     Held<Chunk<T>, Row::kSlots> of_gate, of_up;
     row.each([&](Slot slot) {

@@ -3,8 +3,7 @@
 
 #include "activation/activation.h"
 #include "common/activations.cuh"
-#include "common/engine/chunk.cuh"
-#include "common/engine/grid.cuh"
+#include "common/stores.cuh"
 
 namespace normkern {
 
@@ -21,6 +20,14 @@ inline LargeInputs large_inputs(const ActivationArgs& args) {
   Operand both = args.gate;
   both.width *= 2;
   return {both};
+}
+
+inline Launcher launcher_for(const ActivationArgs& args, const Destination& to, const Shape& shape,
+                             Stream stream) {
+  Launcher launch = launcher_for(to, shape, /*op_reduces=*/false, large_inputs(args),
+                                 all_aligned(args.gate, args.up), stream);
+  launch.work.steady &= args.activation != Activation::kGelu;
+  return launch;
 }
 
 template <class T>

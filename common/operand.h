@@ -73,4 +73,12 @@ NORMKERN_ANYWHERE constexpr Int round_up(Int value, int multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+NORMKERN_ANYWHERE constexpr int next_power_of_two(int value) {
+  int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+NORMKERN_ANYWHERE constexpr bool is_power_of_two(int value) { return (value & (value - 1)) == 0; }
+
 }  // namespace normkern

@@ -108,6 +108,8 @@ inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_
     work.group_width = encoding->group_width;
     aligned &= reinterpret_cast<uintptr_t>(encoding->data) % sizeof(Chunk<E4M3>) == 0;
   }
+  const bool four_bits = to.encoding && to.encoding->four_bits();
+  work.steady = !work.reduces && !four_bits && aligned && shape.width % kChunk == 0;
   return {shape, work, aligned, stream, inputs};
 }
 

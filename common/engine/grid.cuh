@@ -72,7 +72,8 @@ struct Tiles {
   static constexpr int kRegisters = kRegisterLimit;
   static constexpr Team kTeam = kTeamKind;
   static constexpr int kSlots = kSlotCount;
-  static_assert(kTeam == Team::kLanes || kSlots != 3, "only the top of the tree may be uneven");
+  static_assert(kTeam == Team::kLanes || is_power_of_two(kSlots),
+                "only the top of the tree may be uneven");
 
   // The threads of a warp that share a row.
   static NORMKERN_DEVICE int lanes() {

@@ -53,8 +53,11 @@ NORMKERN_DEVICE void prefetch_to_l2(const void* address) {
 #endif
 }
 
-// The answer is the same in all lanes, and ptxas knows it.
-NORMKERN_DEVICE bool in_first_warp() { return __any_sync(~0u, (threadIdx.x | threadIdx.y) == 0); }
+// In its block. The shuffle tells ptxas that all lanes agree.
+NORMKERN_DEVICE int warps_after_this() {
+  const unsigned threads_after = (blockDim.y - threadIdx.y) * blockDim.x - threadIdx.x - 1;
+  return __shfl_sync(~0u, threads_after / 32, 0);
+}
 
 // A whole warp calls this, with one global address and size. Both are multiples of 16.
 NORMKERN_DEVICE void prefetch_to_l2(uint64_t address, unsigned bytes) {

@@ -35,27 +35,25 @@ class Lookahead {
     }
   }
 
-  // For the block that has part `part` of the rows from `first_row` on.
-  NORMKERN_DEVICE void fetch(int64_t first_row, unsigned part) const {
-    if (!covers(first_row) || !in_first_warp()) return;
-    each_range(first_row, part,
-               [](uint64_t first, unsigned bytes) { prefetch_to_l2(first, bytes); });
+  // What the block that has part `part` of the rows from `first_row` on fetches of one input.
+#pragma nv_exec_check_disable
+  template <class Function>
+  NORMKERN_ANYWHERE void with_range(int input, int64_t first_row, unsigned part,
+                                    Function function) const {
+    if (input >= count_) return;
+    const Track& track = tracks_[input];
+    const uint64_t first =
+        (track.start + first_row * track.row_bytes + part * track.share) / kGrain * kGrain;
+    if (first + track.share <= track.end) function(first, track.share);
   }
 
   NORMKERN_ANYWHERE bool covers(int64_t first_row) const { return first_row >= from_row_; }
 
-#pragma nv_exec_check_disable
-  template <class Function>
-  NORMKERN_ANYWHERE void each_range(int64_t first_row, unsigned part, Function function) const {
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-    for (int index = 0; index < count_; ++index) {
-      const Track& track = tracks_[index];
-      const uint64_t first =
-          (track.start + first_row * track.row_bytes + part * track.share) / kGrain * kGrain;
-      if (first + track.share <= track.end) function(first, track.share);
-    }
+  // A warp takes one input. The last warps do, as they have the fewest columns.
+  NORMKERN_DEVICE void fetch(int64_t first_row, unsigned part) const {
+    if (covers(first_row))
+      with_range(warps_after_this(), first_row, part,
+                 [](uint64_t first, unsigned bytes) { prefetch_to_l2(first, bytes); });
   }
 
  private:

@@ -20,12 +20,6 @@ constexpr int kLargeBlock = 512;
 // Fewer lanes than this read less than two whole sectors at a time.
 constexpr int kFewestLanes = 4;
 
-int next_power_of_two(int value) {
-  int power = 1;
-  while (power < value) power *= 2;
-  return power;
-}
-
 int threads_needed(const Workload& work, int slots) {
   return std::max({ceil_div(work.width, kChunk * slots), work.group_width / kChunk, kFewestLanes});
 }
@@ -146,14 +140,15 @@ Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& de
 
 std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_bytes,
                               const DeviceLimits& device) {
-  if (row_bytes == 0 || plan.streamed) return std::nullopt;
+  if (row_bytes == 0 || plan.streamed || work.steady) return std::nullopt;
   // What is fetched much earlier than this is often evicted before its use.
   const int64_t most = device.l2_bytes / 9 / row_bytes;
   Lead lead{0, most / 2};
   if (work.persistent) {
     // A block loads its next row itself, so it takes more than one pass to gain anything.
+    // Warps that never meet drift apart, and lose from a long lead.
     const int64_t pass = plan.row_groups * plan.rows_per_block;
-    lead.rows = 2 * pass <= most ? 2 * pass : pass + pass / 4;
+    lead.rows = 2 * pass <= most && plan.threads > kWarp ? 2 * pass : pass + pass / 4;
   } else {
     // Fetching a row whose loads are already in flight slows them.
     lead.first_row = plan.rows_at_once - lead.rows;

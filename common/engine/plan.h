@@ -35,6 +35,7 @@ struct Workload {
   bool light = false;        // Whether the arithmetic is as little as a plain RMSNorm's.
   bool writes_fp32 = false;  // Each such store fills half of its sectors, and takes longer.
   bool persistent = false;   // Whether a few blocks should loop over the rows.
+  bool steady = false;       // Whether blocks pause so little that fetching ahead only costs.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.

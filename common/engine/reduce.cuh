@@ -32,19 +32,12 @@ NORMKERN_DEVICE float across_lanes(float value, Combine combine, int lanes = kMo
   return value;
 }
 
-NORMKERN_DEVICE float largest_across_lanes(float magnitude, int lanes) {
-#if __CUDA_ARCH__ >= 800
-  if (lanes == kWarp) return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(magnitude)));
-#endif
-  return across_lanes<kWarp>(magnitude, Largest{}, lanes);
-}
-
 template <int kCount, int kTotals, class Combine>
 NORMKERN_DEVICE Floats<kTotals> in_pairs(const Floats<kTotals>* terms, Combine combine) {
   if constexpr (kCount == 1) {
     return terms[0];
   } else {
-    constexpr int kFirst = kCount == 3 ? 2 : kCount / 2;
+    constexpr int kFirst = next_power_of_two(kCount) / 2;
     return map(combine, in_pairs<kFirst>(terms, combine),
                in_pairs<kCount - kFirst>(terms + kFirst, combine));
   }
@@ -68,39 +61,63 @@ NORMKERN_DEVICE float scattered(const Floats<kCount>& values, Combine combine, i
   }
 }
 
-// The totals of a team's lanes and slots, in each of those lanes.
-template <class Tiles, int kTotals, int kSlots, class Combine>
-NORMKERN_DEVICE Floats<kTotals> within_warp(const Floats<kTotals> (&of_slots)[kSlots],
-                                            Combine combine) {
-  if constexpr (std::is_same_v<Combine, Largest>) {
-    // A maximum does not depend on its order, so it takes the cheapest.
-    return map([](float value) { return largest_across_lanes(value, Tiles::lanes()); },
-               in_pairs<kSlots>(of_slots, combine));
-  } else if constexpr (Tiles::kTeam == Team::kWarps && kTotals * kSlots >= 4) {
-    Floats<kTotals * kSlots> all;
+// Sums over a team's lanes and slots, with all values shuffled at every step. It has the shortest
+// latency, and takes any team of at most kMost lanes.
+template <int kMost, int kTotals, int kSlots>
+NORMKERN_DEVICE Floats<kTotals> sum_side_by_side(const Floats<kTotals> (&of_slots)[kSlots],
+                                                 int lanes) {
+  Floats<kTotals> sums[kSlots];
 #pragma unroll
-    for (int i = 0; i < kTotals * kSlots; ++i) all.at[i] = of_slots[i % kSlots].at[i / kSlots];
-    const float own = across_lanes<kSlots>(scattered<kWarp>(all, combine), combine);
-    Floats<kTotals> totals;
+  for (int i = 0; i < kSlots; ++i) sums[i] = of_slots[i];
 #pragma unroll
-    for (int i = 0; i < kTotals; ++i) {
-      totals.at[i] = kTotals == 1 ? own : __shfl_sync(~0u, own, i * kSlots, kWarp);
-    }
-    return totals;
-  } else {
-    Floats<kTotals> sums[kSlots];
+  for (int distance = 1; distance < kMost && distance < lanes; distance *= 2) {
+    const auto step = [&](float sum) { return Add{}(sum, __shfl_xor_sync(~0u, sum, distance)); };
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) sums[i] = of_slots[i];
-#pragma unroll
-    for (int distance = 1; distance < kWarp && distance < Tiles::lanes(); distance *= 2) {
-      const auto step = [&](float sum) {
-        return combine(sum, __shfl_xor_sync(~0u, sum, distance));
-      };
-#pragma unroll
-      for (int i = 0; i < kSlots; ++i) sums[i] = map(step, sums[i]);
-    }
-    return in_pairs<kSlots>(sums, combine);
+    for (int i = 0; i < kSlots; ++i) sums[i] = map(step, sums[i]);
   }
+  return in_pairs<kSlots>(sums, Add{});
+}
+
+// The same bits with far fewer shuffles. The team needs a lane for each value.
+template <int kTotals, int kSlots>
+NORMKERN_DEVICE Floats<kTotals> sum_scattered(const Floats<kTotals> (&of_slots)[kSlots],
+                                              int lanes) {
+  constexpr int kValues = kTotals * kSlots;
+  Floats<kValues> all;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) all.at[i] = of_slots[i % kSlots].at[i / kSlots];
+  const float own = across_lanes<kSlots>(scattered<kWarp>(all, Add{}, lanes), Add{});
+  Floats<kTotals> totals;
+#pragma unroll
+  for (int i = 0; i < kTotals; ++i) {
+    totals.at[i] = kTotals == 1 ? own : __shfl_sync(~0u, own, i * kSlots, kValues);
+  }
+  return totals;
+}
+
+// The totals of a team's lanes and slots, in each of those lanes.
+template <class Tiles, int kTotals, int kSlots>
+NORMKERN_DEVICE Floats<kTotals> within_warp(const Floats<kTotals> (&of_slots)[kSlots], Add) {
+  constexpr int kValues = kTotals * kSlots;
+  const int lanes = Tiles::lanes();
+  if constexpr (kValues < 4 || !is_power_of_two(kValues) ||
+                (kTotals == 1 && Tiles::kTeam != Team::kWarps)) {
+    return sum_side_by_side<kWarp>(of_slots, lanes);
+  } else {
+    if (lanes < kValues) return sum_side_by_side<kValues / 2>(of_slots, lanes);
+    return sum_scattered(of_slots, lanes);
+  }
+}
+
+// A maximum does not depend on its order, so it takes the cheapest.
+template <class Tiles, int kSlots>
+NORMKERN_DEVICE Floats<1> within_warp(const Floats<1> (&of_slots)[kSlots], Largest largest) {
+  const float own = in_pairs<kSlots>(of_slots, largest).at[0];
+#if __CUDA_ARCH__ >= 800
+  if (Tiles::lanes() == kWarp)
+    return {__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(own)))};
+#endif
+  return {across_lanes<kWarp>(own, largest, Tiles::lanes())};
 }
 
 }  // namespace normkern

@@ -77,7 +77,8 @@ struct NormBackward {
 
   template <class Row>
   NORMKERN_DEVICE auto weights(const Row& row) const {
-    return row.hold([this, weight = row.template read<Any>(args.weight)](Slot slot) {
+    // All are loaded before any is converted, or each slot would wait for the one before.
+    return row.hold([this, weight = row.template load<Any>(args.weight)](Slot slot) {
       return unpack(weight(slot)) + args.options.weight_offset;
     });
   }

@@ -30,7 +30,7 @@ uint64_t follow(const Operand& input, int64_t rows, const Workload& work) {
   uint64_t fetched = 0, reached = 0;
   for (int64_t row = 0; row < work.rows; row += plan.rows_per_block) {
     for (int part = 0; lookahead.covers(row) && part < plan.blocks_per_row; ++part) {
-      lookahead.each_range(row, part, [&](uint64_t first, unsigned bytes) {
+      lookahead.with_range(0, row, part, [&](uint64_t first, unsigned bytes) {
         require(first % kGrain == 0 && bytes % kGrain == 0, "a range is whole vectors");
         require(first >= kStart && first + bytes <= end, "a range lies in the tensor");
         require(first > kStart + row * row_bytes, "a range lies ahead");
