@@ -83,5 +83,10 @@ class AddLayerNorm(Case):
     def bytes_written(self) -> int:
         return 2 * self.tensor_bytes
 
+    @property
+    def bytes_moved_backward(self) -> int:
+        """The sum and two gradients are read; the input and the residual share one gradient."""
+        return self.bytes_moved + self.row_bytes
+
     def normkern(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Call:
         return partial(nk.add_layernorm, x, residual, weight, bias, EPS)

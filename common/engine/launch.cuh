@@ -81,13 +81,15 @@ struct Launcher {
     return run<Streamed>(program, plan_streamed(work, max_threads, device));
   }
 
-  // Whether the work is better suited to `Tiles` than to `Rival`.
-  template <class Tiles, class Rival>
-  bool prefers() const {
-    const Tiling rival = tiling_of<Row<Aligned, Rival>, ProgramDefaults>();
-    const Tiling tiling = tiling_of<Row<Aligned, Tiles>, ProgramDefaults>();
-    const std::optional<Plan> plan = plan_resident(work, {rival, tiling}, device);
-    return plan && plan->choice == 1;
+  // Whether the work is better suited to one of `Choices` than to `Rival`.
+  template <class Rival, class... Choices>
+  bool prefers_to() const {
+    const std::optional<Plan> plan =
+        plan_resident(work,
+                      {tiling_of<Row<Aligned, Rival>, ProgramDefaults>(),
+                       tiling_of<Row<Aligned, Choices>, ProgramDefaults>()...},
+                      device);
+    return plan && plan->choice > 0;
   }
 
   template <class... Parameters, class... Arguments>

@@ -1,8 +1,8 @@
 // What the formats share: finding maxima, and the places of data and scales.
 #pragma once
 
-#include <algorithm>
 #include <cfloat>
+#include <numeric>
 
 #include "common/destination.h"
 #include "common/engine/row.cuh"
@@ -30,7 +30,7 @@ NORMKERN_DEVICE Span data_span(const Row& row, const Encoding& to) {
 template <class Element, int kLeast, int kMost, class Row, class Source, class ScaleGroup>
 NORMKERN_DEVICE void store_groups(const Row& row, const Encoding& to, Source y, int width,
                                   ScaleGroup scale_group) {
-  constexpr int kShared = std::min(Row::kSlots, kLeast / kChunk);
+  constexpr int kShared = std::gcd(Row::kSlots, kLeast / kChunk);
   const int lanes = width / kChunk;
   Held<float, Row::kSlots> multipliers;
 #pragma unroll

@@ -94,12 +94,15 @@ bool try_quantizing_norm(const NormCall& call) {
   using Store = QuantizingStore<T>;
   if constexpr (kIs16Bit<T>) {
     const auto try_parameters = [&](auto type) {
+      constexpr bool kBiased = Statistics::kUsuallyBiased;
       constexpr unsigned kFeatures = kUsual<Statistics> | kRmsOutput | kShortcut;
       using Bare = Norm<Statistics, T, T, decltype(type), kFeatures>;
       using Added = Norm<Statistics, T, T, decltype(type), kFeatures | kResidual>;
       // Without a residual there are the fewest bytes to hide the arithmetic behind.
-      using Heavy = Bulk<T, Statistics::kUsuallyBiased ? 72 : kIs16Bit<decltype(type)> ? 56 : 40>;
-      return (call.launch.prefers<Heavy, Flexible<2>>() && call.aligned<Bare, Store, Heavy>()) ||
+      using Narrow = Lanes<6, kBiased ? 128 : 80>;
+      using Wide = Bulk<T, kBiased ? 72 : kIs16Bit<decltype(type)> ? 56 : 40>;
+      return (call.launch.prefers_to<Flexible<2>, Narrow, Wide>() &&
+              call.aligned<Bare, Store, Narrow, Wide>()) ||
              call.aligned<Added, Store, Flexible<2>>();
     };
     if (try_parameters(T{})) return true;

@@ -6,12 +6,11 @@
 #include <vector>
 
 #include "common/engine/plan.h"
+#include "common/operand.h"
 
 using namespace normkern;
 
 namespace {
-
-bool is_power_of_two(int value) { return (value & (value - 1)) == 0; }
 
 std::vector<int> widths() {
   std::vector<int> all;
@@ -92,9 +91,10 @@ int main(int, char** argv) {
   for (const Workload& work : workloads()) {
     const int most = work.persistent ? 256 : kMaxThreads;
     const int streaming = work.persistent ? 256 : 512;
-    for (const Tiling& tiling : {Tiling{Team::kLanes, 3, most}, Tiling{Team::kWarps, 2, most},
-                                 Tiling{Team::kWarps, 4, work.persistent ? most : 896},
-                                 Tiling{Team::kFlexible, 1, streaming}}) {
+    for (const Tiling& tiling :
+         {Tiling{Team::kLanes, 3, most}, Tiling{Team::kLanes, 6, most},
+          Tiling{Team::kWarps, 2, most}, Tiling{Team::kWarps, 4, work.persistent ? most : 896},
+          Tiling{Team::kFlexible, 1, streaming}}) {
       if (const auto plan = plan_resident(work, {tiling}, device)) {
         check(work, tiling, *plan, device);
         ++(plan->clustered ? clustered : whole);
