@@ -16,16 +16,17 @@ NORMKERN_DEVICE Values with_activation(Activation activation, Function function)
 
 // The halves of one tensor are not dense, but together they are.
 inline LargeInputs large_inputs(const ActivationArgs& args) {
-  if (args.up.data != args.gate.data + args.gate.row_bytes()) return {args.gate, args.up};
-  Operand both = args.gate;
-  both.width *= 2;
-  return {both};
+  Operand both = args.gate, from_up = args.up;
+  both.width = from_up.width = 2 * args.gate.width;
+  const bool halves = args.up.data == args.gate.data + args.gate.row_bytes() && from_up.dense();
+  return halves ? LargeInputs{both} : LargeInputs{args.gate, args.up};
 }
 
 inline Launcher launcher_for(const ActivationArgs& args, const Destination& to, const Shape& shape,
                              Stream stream) {
   Launcher launch = launcher_for(to, shape, /*op_reduces=*/false, large_inputs(args),
                                  all_aligned(args.gate, args.up), stream);
+  // The exact GELU takes several times the instructions of the others.
   launch.work.steady &= args.activation != Activation::kGelu;
   return launch;
 }

@@ -10,7 +10,8 @@
 namespace normkern {
 
 // Under dependent launch a kernel starts while the one before it is still writing, so nothing may
-// read or write global memory before this returns. That includes weights and scales.
+// read or write global memory before this returns. That includes weights and scales. A prefetch to
+// L2 is safe, as later writes reach it.
 NORMKERN_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -60,7 +61,7 @@ NORMKERN_DEVICE int warps_after_this() {
 }
 
 // A whole warp calls this, with one global address and size. Both are multiples of 16.
-NORMKERN_DEVICE void prefetch_to_l2(uint64_t address, unsigned bytes) {
+NORMKERN_DEVICE void prefetch_range_to_l2(uint64_t address, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .pred one; elect.sync _|one, -1;"

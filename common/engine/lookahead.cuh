@@ -53,7 +53,7 @@ class Lookahead {
   NORMKERN_DEVICE void fetch(int64_t first_row, unsigned part) const {
     if (covers(first_row))
       with_range(warps_after_this(), first_row, part,
-                 [](uint64_t first, unsigned bytes) { prefetch_to_l2(first, bytes); });
+                 [](uint64_t first, unsigned bytes) { prefetch_range_to_l2(first, bytes); });
   }
 
  private:

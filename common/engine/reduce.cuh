@@ -114,8 +114,9 @@ template <class Tiles, int kSlots>
 NORMKERN_DEVICE Floats<1> within_warp(const Floats<1> (&of_slots)[kSlots], Largest largest) {
   const float own = in_pairs<kSlots>(of_slots, largest).at[0];
 #if __CUDA_ARCH__ >= 800
-  if (Tiles::lanes() == kWarp)
+  if (Tiles::lanes() == kWarp) {
     return {__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(own)))};
+  }
 #endif
   return {across_lanes<kWarp>(own, largest, Tiles::lanes())};
 }

@@ -14,11 +14,8 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
   const bool aligned =
       all_aligned(args.rows, args.grad, args.weight, args.bias, args.gate, args.grad_summed,
                   args.grad_rows, args.grad_gate, args.grad_copy);
-  const Launcher launch{shape,
-                        work,
-                        aligned,
-                        stream,
-                        {args.rows, args.grad, kForm == kGate ? args.gate : args.grad_summed}};
+  const LargeInputs inputs{args.rows, args.grad, kForm == kGate ? args.gate : args.grad_summed};
+  const Launcher launch{shape, work, aligned, stream, inputs};
   ParameterSums sums{workspace, shape.width, {{}, args.grad_weight}, {{}, args.grad_bias}};
 
   const auto try_kernel = [&](auto program, auto... tilings) {

@@ -86,7 +86,7 @@ def test_fused_equals_unfused_with_every_option(case, device):
 @each("case", PRODUCERS)
 def test_every_plan_gives_the_same_bytes(case, format, device, plans):
     case = case.but(format=format)
-    for width in case.widths((72, 769, 2048, 7168, 16_391, 70_001)):
+    for width in case.widths((72, 384, 769, 1152, 1536, 2048, 7168, 16_391, 70_001)):
         arguments = case.arguments(shape_for(width), device)
         results = {plan: case.op(**arguments) for plan in plans()}
         default = results.pop("default plan")

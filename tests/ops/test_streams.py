@@ -122,6 +122,17 @@ def test_nothing_is_read_before_the_previous_kernel_ends(case, cuda, late_copy):
             assert_identical(case.op(**arguments), expected, f"width {width}, late {name}")
 
 
+@each("case", OPS)
+def test_rows_that_are_fetched_ahead_are_not_stale(case, cuda, late_copy):
+    # More rows than a GPU holds at once, so the first blocks fetch later rows before they wait.
+    arguments = case.arguments((4097, 4096), cuda)
+    expected = case.op(**arguments)
+    values = arguments["input"].clone()
+    arguments["input"].zero_()
+    late_copy(arguments["input"], values)
+    assert_identical(case.op(**arguments), expected)
+
+
 @each("case", DIFFERENTIABLE)
 def test_backward_reads_nothing_before_the_previous_kernel_ends(case, cuda, late_copy):
     def forward_then_delay(tensor, **leaves):
