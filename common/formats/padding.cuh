@@ -11,7 +11,7 @@ NORMKERN_DEVICE void zero_padding_row(Row& row, const Encoding& to) {
   if (row.index() >= to.padded_rows) return;
   const BlockScales block_scales(row, to, to.group_width);
   row.sweep([&] {
-    // Not `row.each`, which unrolls: every quantising kernel carries this, and seldom runs it.
+  // Not `row.each`, which unrolls: every quantising kernel has this, and seldom runs it.
 #pragma unroll 1
     for (int index = 0; index < Row::kSlots; ++index) {
       const Slot slot = row.slot(index);
