@@ -50,8 +50,8 @@ DeviceLimits query(int device) {
 
   // The code counts, not the GPU: older PTX runs on new GPUs but lacks their instructions.
   const bool hopper_code = code.ptxVersion >= 90;
-  // Clusters are unconfirmed on the GB10, and its memory is too slow to be left idle. So they and
-  // fetching ahead are kept to the data-centre GPUs.
+  // Clusters are unconfirmed on the GB10, and the blocks' own loads should keep its slower memory
+  // busy. So clusters and fetching ahead are kept to the data-centre GPUs.
   const bool data_centre = hopper_code && gpu.major <= 10;
   DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code, data_centre ? gpu.l2CacheSize : 0};
   // A partition of a GPU may have no room for the largest.
@@ -74,6 +74,7 @@ DeviceLimits device_limits(int device) {
   if (const int count = imposed_multiprocessors) limits.multiprocessors = count;
   if (const int count = imposed_cluster_blocks) {
     limits.cluster_blocks = std::min(limits.cluster_blocks, count);
+    if (count == 1) limits.l2_bytes = 0;  // As on every GPU without clusters.
   }
   return limits;
 }

@@ -13,8 +13,10 @@
 
 namespace normkern {
 
-// Those of a call's operands that it reads once for each row. Any may be absent.
-using LargeInputs = std::array<Operand, 3>;
+constexpr int kMostLargeInputs = 3;
+
+// Those of a call's operands that are as large as its input. Any may be absent.
+using LargeInputs = std::array<Operand, kMostLargeInputs>;
 
 class Lookahead {
  public:
@@ -67,7 +69,7 @@ class Lookahead {
 
   int64_t from_row_ = INT64_MAX;
   int count_ = 0;
-  Track tracks_[std::tuple_size_v<LargeInputs>] = {};
+  Track tracks_[kMostLargeInputs] = {};
 };
 
 }  // namespace normkern

@@ -203,7 +203,8 @@ class Row {
 
   NORMKERN_DEVICE void look_ahead() const { grid_.lookahead.fetch(block_index_, part_); }
 
-  // For arguments that are first read after the wait. More slots are for more rows.
+  // For arguments that are first read after the wait. Few rows never get more than two slots, so
+  // larger kernels are spared the test.
   template <class Arguments>
   NORMKERN_DEVICE void warm_up(const Arguments& arguments) const {
     if (kSlots <= 2 && grid_.warms_up) warm_constant_caches(arguments, grid_.width);

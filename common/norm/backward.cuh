@@ -93,7 +93,7 @@ struct NormBackward {
       auto inputs = load(row);
       auto w = weights(row);
       while (row.block_has_rows()) {
-        row.look_ahead();
+        row.look_ahead();  // The first time, this repeats what came before the wait.
         Row next = row;
         next.advance();
         const auto next_inputs = load(next);

@@ -179,3 +179,25 @@ def test_meta_tensors_predict_the_result(case, device):
         assert tensor.is_meta and tensor.stride() == expected[name].stride(), name
     if case.formula is not None:
         assert_same_kind(gradients(case.op, meta, predicted), tensors_of(real))
+
+
+@pytest.mark.parametrize(
+    ("call", "operator"),
+    [
+        (lambda x, weight: nk.rmsnorm(x, weight), "norm"),
+        (lambda x, weight: nk.add_rmsnorm(x, x, weight), "add_norm"),
+        (lambda x, weight: nk.add_rmsnorm(x, x.clone(), weight, inplace=True), "norm_out"),
+    ],
+    ids=["rmsnorm", "add_rmsnorm", "in place"],
+)
+def test_a_subclass_of_the_weight_sees_the_operator(call, operator, device):
+    seen = []
+
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    call(torch.ones(2, 8, device=device), torch.ones(8, device=device).as_subclass(Watching))
+    assert f"{operator}.default" in seen

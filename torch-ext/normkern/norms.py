@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ._effects import mark_written, needs_gradient
 from ._operators import checks
+from ._operators.library import may_skip_python
 from ._operators.norm import add_norm, direct_add_norm, direct_norm, direct_norm_out, norm, norm_out
 from ._operators.norm_autograd import add_norm_with_grad, norm_with_grad
 from ._options import CENTERED, GATE_FIRST, GATES, ROUNDINGS, choose
@@ -155,7 +155,7 @@ def _norm(
 ) -> Tensor:
     differentiable = needs_gradient(input, weight, bias, gate, out)
     if out is None and out_dtype is None and gate is None and not differentiable:
-        op = direct_norm if type(input) is Tensor and not is_dynamo_compiling() else norm
+        op = direct_norm if may_skip_python(input, weight, bias) else norm
         return op(input, weight, bias, eps, weight_offset, flags)
 
     dtype = checks.result_dtype(input, out_dtype)
@@ -204,7 +204,7 @@ def _add_norm(
         out, summed = add_norm_with_grad(kept, weight, bias, residual, input_scale, *options, dtype)
         return input.copy_(out), residual.copy_(summed)
 
-    plain = type(input) is Tensor and type(residual) is Tensor and not is_dynamo_compiling()
+    plain = may_skip_python(input, weight, bias, residual, input_scale)
     if not inplace and input_scale is None and out_dtype is None:
         return (direct_add_norm if plain else add_norm)(input, weight, bias, residual, *options)
     out = input if inplace else input.new_empty(input.shape, dtype=dtype)

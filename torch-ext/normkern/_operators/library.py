@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any, Callable, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 from .._ops import add_op_namespace_prefix, ops
 
@@ -54,12 +56,17 @@ def differentiable_op(
 
 
 def direct(op: Function) -> Function:
-    """The same operator, a microsecond sooner. Only for plain tensors, and not under dynamo.
+    """The same operator, a microsecond sooner. Only for calls that `may_skip_python`.
 
     It skips Python's layer around the dispatcher, and with it `__torch_function__`.
     """
     call, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
     return op if call is None or handle is None else cast(Function, partial(call, handle))
+
+
+def may_skip_python(*tensors: torch.Tensor | None) -> bool:
+    """False if dynamo, a tensor subclass or a mode must see the call."""
+    return not (is_dynamo_compiling() or has_torch_function(tensors))
 
 
 def _define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> bool:
