@@ -1,4 +1,4 @@
-// The two ways to end a pipeline.
+// The ways to end a pipeline.
 //
 // A store is opened before the previous kernel has finished, and that gives a function to call
 // once it has. This in turn gives the function that takes the op's result, as a source.
@@ -95,6 +95,28 @@ struct QuantizingStore {
   }
 };
 
+// The lightest case of that, for ops that round their own results. It spares them the branches that
+// choose a format.
+struct StaticFp8Store {
+  static constexpr bool kPads = false;
+  static constexpr bool kReadsArgumentsLate = true;
+
+  Encoding to;
+
+  static bool accepts(const Destination& to, const Shape& shape) {
+    return to.encoding->scheme == Scheme::kFp8Static && to.encoding->padded_rows == shape.rows &&
+           !to.plain;
+  }
+
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [this, &row] {
+      const float scale = *to.given_scale;
+      return [this, &row, scale](auto values) { store_fp8(row, to, values, scale); };
+    };
+  }
+};
+
 // The launch of an op that writes to `to`, which adds its padding and its own needs.
 inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_reduces,
                              const LargeInputs& inputs, bool inputs_aligned, Stream stream) {
@@ -122,6 +144,13 @@ void run_producer(const Args& args, DType dtype, const Destination& to, const La
   };
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
+    if constexpr (kIs16Bit<T>) {
+      const Pipeline light(Op<T>{args}, StaticFp8Store{*to.encoding});
+      if (StaticFp8Store::accepts(to, launch.shape) &&
+          launch.aligned_rows<Flexible<1>, Flexible<2>>(light)) {
+        return true;
+      }
+    }
     return launch.aligned_rows<Flexible<1>, Bulk<T>, Lanes<kFullSlots<T>>>(pipeline(type)) ||
            launch.ragged_rows<Flexible<2>>(pipeline(type));
   };

@@ -62,6 +62,9 @@ def _gated(dtype):
     yield "act_and_mul_quant", pair, {"activation": "gelu"}
     yield "act_and_mul_backward", {**pair, "grad": dtype}, {}
     yield "quantize", {"input": dtype}, {}
+    # This format has kernels of its own, which a draw could miss.
+    yield "act_and_mul_quant", pair, {"format": "fp8-static"}
+    yield "quantize", {"input": dtype}, {"format": "fp8-static"}
 
 
 def programs():
@@ -76,7 +79,8 @@ def sweep():
         programs(), WIDTHS, (False, True), PLAN_NAMES
     ):
         offset, excess = choose([(0, -1), (1, 0), (3, 5)]) if ragged else (0, 0)
-        format, width = choose(list(ALL_FORMATS)) if "quant" in op else None, width + excess
+        options, width = dict(options), width + excess
+        format = options.pop("format", choose(list(ALL_FORMATS))) if "quant" in op else None
         if format:
             (width,) = widths_for(ALL_FORMATS[format], [width])
             offset = offset or int(ragged and width % 8 == 0)
