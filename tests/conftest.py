@@ -90,14 +90,15 @@ def cuda(request):
 
 @pytest.fixture(scope="module")
 def local_repository(tmp_path_factory, pytestconfig):
-    """The folder of a fresh JIT variant, which `get_kernel` finds offline as org/normkern."""
-    folder = tmp_path_factory.mktemp("repository")
-    script = pytestconfig.rootpath / "scripts/assemble_jit.py"
-    subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
+    """`get_kernel` finds org/normkern offline: the variant under test, or else a fresh JIT one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_KERNELS", f"org/normkern={folder}")
+        if not VARIANT:
+            folder = tmp_path_factory.mktemp("repository")
+            script = pytestconfig.rootpath / "scripts/assemble_jit.py"
+            subprocess.run([sys.executable, script, "--out", folder / "build"], check=True)
+            patch.setenv("LOCAL_KERNELS", f"org/normkern={folder}")
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        yield folder
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The Hub layers, loaded and bound by `kernels` from a variant assembled here."""
+"""The Hub layers, loaded and bound by `kernels` from a local variant."""
 
 import copy
 import importlib

@@ -42,13 +42,15 @@ def test_a_misspelt_capability_is_refused(built):
     assert "'sm_90' is not a capability" in output
 
 
-def run_an_op_test(kind, folder, cwd, **options):
-    test = f"{ROOT}/tests/ops/test_streams.py", f"{ROOT}/tests/ops/test_rounding.py"
-    arguments = "-m", "pytest", "-p", "no:cacheprovider", "--gb10", f"--variant={kind}", *test
+def run_some_tests(kind, folder, cwd, **options):
+    # The last calls `get_kernel` again, and fails if that gives it another variant.
+    names = "ops/test_streams.py", "ops/test_rounding.py", "models/test_layers.py::test_kernelize"
+    tests = [f"{ROOT}/tests/{name}" for name in names]
+    arguments = "-m", "pytest", "-p", "no:cacheprovider", "--gb10", f"--variant={kind}", *tests
     return python(*arguments, cwd=cwd, LOCAL_KERNELS=f"org/normkern={folder}", **options)
 
 
-def test_the_op_tests_run_on_the_variant_that_is_asked_for(binary, tmp_path):
+def test_the_tests_run_on_the_variant_that_is_asked_for(binary, tmp_path):
     require_module("kernels")
-    assert f"normkern: {binary}/" in run_an_op_test("prebuilt", binary, tmp_path)
-    assert "a jit variant's folder" in run_an_op_test("jit", binary, tmp_path, fails=True)
+    assert f"normkern: {binary}/" in run_some_tests("prebuilt", binary, tmp_path)
+    assert "a jit variant's folder" in run_some_tests("jit", binary, tmp_path, fails=True)
