@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from .._threads import one_thread
 from . import builds, timing
 from .checks import CHECKS, Check
 from .samples import SAMPLES, Inputs
@@ -60,7 +59,7 @@ def _examine(device: torch.device) -> bool:
         raise ValueError(f"device must be a CUDA GPU or the CPU, not {device}")
 
     print(f"\nChecks on {device}", flush=True)
-    with torch.inference_mode(False), torch.enable_grad(), _one_thread():
+    with torch.inference_mode(False), torch.enable_grad(), one_thread():
         samples = [Inputs.draw(sample, device) for sample in SAMPLES]
         failures = sum(not _run(name, check, samples) for name, check in CHECKS.items())
     if failures:
@@ -71,17 +70,6 @@ def _examine(device: torch.device) -> bool:
     timing.print_speeds(*timing.draw_inputs(device))
     print(f"\n{passed}")
     return True
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The checks are thousands of short ops. On a busy host each waits for its slowest thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _describe_gpu(device: torch.device) -> None:

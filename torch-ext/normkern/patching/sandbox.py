@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._threads import one_thread
 from .report import Unrelated
 
 _ARITHMETIC = "add sub mul div truediv pow neg square sqrt rsqrt reciprocal addcmul"
@@ -84,21 +85,10 @@ def _name(func: Any) -> str:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Keeps a probe and the program around it from noticing each other."""
-    with _one_thread(), warnings.catch_warnings():
+    with one_thread(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch._C._DisableTorchDispatch(), torch.inference_mode(False), torch.no_grad():
             yield
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    # On a busy machine, waiting for a thread pool made these small probes ten times slower.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 @contextmanager
