@@ -30,9 +30,12 @@ NORMKERN_DEVICE float down_column(const float* first, int stride, int count) {
   return sum;
 }
 
-template <class RowType, int kThreads>
+template <class RowType>
 class ColumnSums {
  public:
+  // Of shared memory, for each thread.
+  static constexpr int kStagingBytes = RowType::kSlots * sizeof(Values);
+
   NORMKERN_DEVICE ColumnSums(RowType& row, PartialSums partial) : row_(row) {
     const int64_t own = RowType::kStreamed ? row.index() : row.group();
     span_ = {reinterpret_cast<char*>(partial.data + PartialSums::floats(own, row.width())),
@@ -74,8 +77,9 @@ class ColumnSums {
   }
 
   NORMKERN_DEVICE void save_over_teams() const {
-    __shared__ Vectors<float> chunks[kThreads * RowType::kSlots];
+    auto* const chunks = reinterpret_cast<Vectors<float>*>(dynamic_shared_memory());
     const int team_chunks = blockDim.x * RowType::kSlots;
+    __syncthreads();  // Ragged stores and other sums pass through the same memory.
     row_.each([&](Slot slot) {
       chunks[threadIdx.y * team_chunks + slot.column / kChunk] =
           bit_cast<Vectors<float>>(sums_[slot.index]);
@@ -88,7 +92,6 @@ class ColumnSums {
       reinterpret_cast<float*>(span_.data)[column] =
           down_column(first_team + column, team_chunks * kChunk, blockDim.y);
     }
-    __syncthreads();  // The next sums pass through the same memory.
   }
 
   const RowType& row_;

@@ -92,8 +92,8 @@ template <int kSlots, int kRegisters = 0>
 using Lanes = Tiles<Team::kLanes, kSlots, kRegisters>;
 template <int kSlots, int kRegisters = 0>
 using Warps = Tiles<Team::kWarps, kSlots, kRegisters>;
-template <int kSlots>
-using Flexible = Tiles<Team::kFlexible, kSlots>;
+template <int kSlots, int kRegisters = 0>
+using Flexible = Tiles<Team::kFlexible, kSlots, kRegisters>;
 
 // One row of one operand. Rows past the last, and absent operands, have width 0.
 struct Span {

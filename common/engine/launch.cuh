@@ -48,6 +48,10 @@ using Bulk = Warps<kFullSlots<T>, kRegisters>;
 struct ProgramDefaults {
   static constexpr int kRegisters = 64;  // The most for one thread.
   void prepare(const Plan&) {}           // Runs on the host, just before the launch.
+
+  // Of shared memory, for each thread. Ragged stores use the same.
+  template <class RowType>
+  static constexpr int kStagingBytes = 0;
 };
 
 // One call's launch. Each method that returns a bool declines work that it cannot do, so an op
@@ -77,8 +81,7 @@ struct Launcher {
     // It holds little, and needs many warps to cover its waits.
     using Streamed =
         Row<Ragged, Tiles<Team::kFlexible, 1, std::min(Program::kRegisters, 128)>, true>;
-    const int max_threads = tiling_of<Streamed, Program>().max_threads;
-    return run<Streamed>(program, plan_streamed(work, max_threads, device));
+    return run<Streamed>(program, plan_streamed(work, tiling_of<Streamed, Program>(), device));
   }
 
   // Whether the work is better suited to one of `Choices` than to `Rival`.
@@ -131,7 +134,8 @@ struct Launcher {
     if (blocks > INT_MAX) throw std::invalid_argument("input has too many rows for one launch");
     program.prepare(plan);
     const int shared_bytes = plan.threads * plan.rows_per_block *
-                             RowType::Access::template kStagingBytes<RowType::kSlots>;
+                             std::max(RowType::Access::template kStagingBytes<RowType::kSlots>,
+                                      Program::template kStagingBytes<RowType>);
     const Grid grid(shape, work, plan, Lookahead(inputs, shape.rows, work, plan, device));
     kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
            plan.clustered ? plan.blocks_per_row : 1, shared_bytes, grid, program);

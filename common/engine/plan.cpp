@@ -30,19 +30,30 @@ bool has_few_rows(const Workload& work, const DeviceLimits& device) {
   return !work.persistent && chunks <= int64_t{device.multiprocessors} * kMaxThreads;
 }
 
-int rows_per_block(const Workload& work, int team, int max_threads, const DeviceLimits& device) {
+int rows_per_block(const Workload& work, int team, Tiling tiling, const DeviceLimits& device) {
   const bool sparse = work.rows * team <= int64_t{device.multiprocessors} * kTinyBlock;
-  return std::max((work.persistent ? max_threads : sparse ? kTinyBlock : kSmallBlock) / team, 1);
+  // Fewer blocks write fewer partial sums, but small ones fill a roomier multiprocessor better.
+  const bool alone = work.persistent && tiling.resident_threads == kMediumBlock;
+  return std::max((sparse ? kTinyBlock : alone ? kMediumBlock : kSmallBlock) / team, 1);
 }
 
-Plan with_row_groups(Plan plan, const Workload& work, const DeviceLimits& device) {
+// How many blocks, or clusters of them, the device runs at once.
+int resident_groups(const Plan& plan, Tiling tiling, const DeviceLimits& device) {
+  // Clusters that share multiprocessors seldom pack perfectly, and one left over would run alone.
+  constexpr int kSpareClusters = 3;
+  const int sharing = tiling.resident_threads / (plan.threads * plan.rows_per_block);
+  if (!plan.clustered) return sharing * device.multiprocessors / plan.blocks_per_row;
+  const int unshared = std::min(device.multiprocessors / plan.blocks_per_row,
+                                device.resident_clusters[plan.blocks_per_row]);
+  return std::max(sharing * unshared - kSpareClusters, unshared);
+}
+
+Plan with_row_groups(Plan plan, const Workload& work, Tiling tiling, const DeviceLimits& device) {
   plan.row_groups = ceil_div(work.rows, plan.rows_per_block);
   plan.warms_up = device.dependent_launch && has_few_rows(work, device);
   if (work.persistent) {
-    int resident = device.multiprocessors / plan.blocks_per_row;
-    if (plan.clustered)
-      resident = std::min(resident, device.resident_clusters[plan.blocks_per_row]);
-    plan.row_groups = std::min<int64_t>(plan.row_groups, std::max(resident, 1));
+    const int resident = std::max(resident_groups(plan, tiling, device), 1);
+    plan.row_groups = std::min<int64_t>(plan.row_groups, resident);
   }
   return plan;
 }
@@ -60,6 +71,13 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
   return plan;
 }
 
+// Whether they leave threads without columns, or a multiprocessor with registers to spare. Threads
+// with more than two slots keep DRAM busy even so.
+bool wastes_medium_blocks(int team, Tiling tiling) {
+  return tiling.slots <= 2 && (round_up(team, kSmallBlock) % kMediumBlock != 0 ||
+                               tiling.resident_threads % kMediumBlock != 0);
+}
+
 std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLimits& device) {
   const int max_threads = tiling.max_threads;
   const int needed = threads_needed(work, tiling.slots);
@@ -69,7 +87,8 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
 
   int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
-    whole_up_to = part = max_threads;
+    whole_up_to = max_threads;
+    if (wastes_medium_blocks(team, tiling)) part = kSmallBlock;
   } else if (work.writes_fp32 ||
              (has_few_rows(work, device) && 2 * work.rows <= device.multiprocessors)) {
     whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
@@ -82,7 +101,7 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
 
   Plan plan;
   plan.threads = team;
-  plan.rows_per_block = rows_per_block(work, team, max_threads, device);
+  plan.rows_per_block = rows_per_block(work, team, tiling, device);
   return plan;
 }
 
@@ -115,7 +134,7 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
     if (!plan) continue;
     if (const double estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
       lowest = estimate;
-      best = with_row_groups(*plan, work, device);
+      best = with_row_groups(*plan, work, tiling, device);
       best->rows_at_once = int64_t{device.multiprocessors} * tiling.resident_threads /
                            (plan->threads * plan->blocks_per_row);
       best->choice = &tiling - choices.begin();
@@ -124,18 +143,18 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
   return best;
 }
 
-Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device) {
+Plan plan_streamed(const Workload& work, Tiling tiling, const DeviceLimits& device) {
   Plan plan;
   plan.streamed = true;
   const int needed = threads_needed(work, 1);
-  plan.threads = std::min(next_power_of_two(needed), max_threads);
+  plan.threads = std::min(next_power_of_two(needed), tiling.max_threads);
   // With rows to spare, a shorter tile leaves fewer threads idle at the end of the row.
   while (!has_few_rows(work, device) && plan.threads > kWarp &&
          round_up(needed, plan.threads) > needed + needed / 4) {
     plan.threads /= 2;
   }
-  plan.rows_per_block = rows_per_block(work, plan.threads, max_threads, device);
-  return with_row_groups(plan, work, device);
+  plan.rows_per_block = rows_per_block(work, plan.threads, tiling, device);
+  return with_row_groups(plan, work, tiling, device);
 }
 
 std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_bytes,

@@ -71,7 +71,7 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
                                   const DeviceLimits& device);
 
 // A plan for rows of any width, in which one team walks along a row once for each pass.
-Plan plan_streamed(const Workload& work, int max_threads, const DeviceLimits& device);
+Plan plan_streamed(const Workload& work, Tiling tiling, const DeviceLimits& device);
 
 // The blocks from `first_row` on have L2 fetch what lies `rows` ahead of their own.
 struct Lead {

@@ -25,9 +25,11 @@ struct ParameterSums {
 // T is the type of the rows and the gate, and Grad that of the incoming gradient.
 template <class Statistics, class T, class Grad, unsigned kFeatures>
 struct NormBackward {
-  // The sums and the next row need all the registers that a thread can have.
+  // With four slots, the sums and the next row need all the registers that a thread can have.
   static constexpr int kRegisters = 255;
-  static constexpr int kThreads = threads_with(kRegisters);
+
+  template <class Row>
+  static constexpr int kStagingBytes = ColumnSums<Row>::kStagingBytes;
 
   NormBackwardArgs args;
   ParameterSums* sums_on_host = nullptr;
@@ -50,8 +52,8 @@ struct NormBackward {
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
     return [this, &row] {
-      ColumnSums<Row, kThreads> weight_sums(row, weight_partial);
-      ColumnSums<Row, kThreads> bias_sums(row, kFeatures & kBias ? bias_partial : PartialSums{});
+      ColumnSums<Row> weight_sums(row, weight_partial);
+      ColumnSums<Row> bias_sums(row, kFeatures & kBias ? bias_partial : PartialSums{});
       each_row(row, [&](const auto& inputs, const auto& w) {
         differentiate(row, inputs, w, weight_sums, bias_sums);
       });
@@ -85,8 +87,12 @@ struct NormBackward {
 
   template <class Row, class Function>
   NORMKERN_DEVICE void each_row(Row& row, Function function) const {
-    if constexpr (Row::kStreamed) {
-      for (; row.block_has_rows(); row.advance()) function(load(row), weights(row));
+    if constexpr (std::is_same_v<T, Any>) {
+      // Untyped chunks take twice the registers, which are better spent on more warps.
+      for (; row.block_has_rows(); row.advance()) {
+        row.look_ahead();
+        function(load(row), weights(row));
+      }
     } else {
       // There are too few warps to cover the latency of DRAM by taking turns. So each loads its
       // next row before it works on this one.

@@ -23,25 +23,34 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
     program.sums_on_host = &sums;
     return program.accepts(args) && launch.aligned_rows<decltype(tilings)...>(program);
   };
+  constexpr unsigned kAll = kUsual<Statistics> | kForm;
+  const auto try_two_slots = [&](auto rows, auto grad) {
+    using T = decltype(rows);
+    // Fewer registers let more warps hide the arithmetic. A gate would spill, and RMSNorm of fp32
+    // rows has too little arithmetic to gain.
+    constexpr bool kLean = kForm != kGate && (kIs16Bit<T> || Statistics::kUsuallyBiased);
+    return try_kernel(NormBackward<Statistics, T, decltype(grad), kAll>{},
+                      Flexible<2, kLean ? 168 : 255>{});
+  };
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
-    constexpr unsigned kAll = kUsual<Statistics> | kForm;
     if constexpr (kForm == kResidual && kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
       constexpr unsigned kFew = Statistics::kUsuallyBiased ? kBias : kResidual;
       if (try_kernel(NormBackward<Statistics, T, T, kFew>{}, Lanes<4>{}, Bulk<T>{})) return true;
       // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
-      if (try_kernel(NormBackward<Statistics, float, T, kAll>{}, Flexible<2>{})) return true;
-      if (try_kernel(NormBackward<Statistics, T, float, kAll>{}, Flexible<2>{})) return true;
+      if (try_two_slots(float{}, T{}) || try_two_slots(T{}, float{})) return true;
     }
     if constexpr (kAll != kResidual || !kIs16Bit<T>) {
-      if (try_kernel(NormBackward<Statistics, T, T, kAll>{}, Flexible<2>{})) return true;
+      if (try_two_slots(T{}, T{})) return true;
     }
     return false;
   };
   const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
   const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};
-  with_type(narrower, try_typed) || launch.ragged_rows<Flexible<2>>(general) ||
+  // Here too a gate would spill, with two slots.
+  using GeneralTiles = Flexible<kForm == kGate ? 1 : 2, 128>;
+  with_type(narrower, try_typed) || launch.ragged_rows<GeneralTiles>(general) ||
       launch.streamed_rows(general);
 
   finish_column_sums(sums.weight, sums.bias, sums.rows, launch);

@@ -47,13 +47,17 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
   require(
       work.persistent ? plan.row_groups >= 1 : plan.row_groups * plan.rows_per_block >= work.rows,
       "every row has a team");
-  require(!work.persistent || plan.row_groups <= device.multiprocessors, "partial sums are few");
+  const int sharing = tiling.resident_threads / block;
+  require(!work.persistent || plan.row_groups == 1 ||
+              plan.row_groups * plan.blocks_per_row <= sharing * device.multiprocessors,
+          "persistent blocks all run at once");
 
   require(plan.clustered == (work.reduces && plan.blocks_per_row > 1), "a row's blocks can meet");
   if (plan.clustered) {
     require(plan.blocks_per_row <= device.cluster_blocks, "the device has such a cluster");
     require(is_power_of_two(plan.threads) && plan.threads > kWarp, "a block is a whole subtree");
-    require(!work.persistent || plan.row_groups <= device.resident_clusters[plan.blocks_per_row],
+    require(!work.persistent ||
+                plan.row_groups <= sharing * device.resident_clusters[plan.blocks_per_row],
             "persistent clusters all run at once");
   }
   if (plan.rows_per_block > 1 && (plan.threads > kWarp || tiling.team == Team::kWarps)) {
@@ -80,6 +84,19 @@ std::vector<Workload> workloads() {
   return all;
 }
 
+std::vector<Tiling> tilings(const Workload& work) {
+  if (work.persistent) {
+    return {{Team::kLanes, 4, 256, 256},    {Team::kWarps, 4, 256, 256},
+            {Team::kFlexible, 2, 256, 256}, {Team::kFlexible, 2, 384, 384},
+            {Team::kFlexible, 2, 512, 512}, {Team::kFlexible, 1, 512, 512}};
+  }
+  return {{Team::kLanes, 3, kMaxThreads},
+          {Team::kLanes, 6, kMaxThreads},
+          {Team::kWarps, 2, kMaxThreads},
+          {Team::kWarps, 4, 896},
+          {Team::kFlexible, 1, 512}};
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -89,19 +106,14 @@ int main(int, char** argv) {
   }
   long whole = 0, clustered = 0, streamed = 0;
   for (const Workload& work : workloads()) {
-    const int most = work.persistent ? 256 : kMaxThreads;
-    const int streaming = work.persistent ? 256 : 512;
-    for (const Tiling& tiling :
-         {Tiling{Team::kLanes, 3, most}, Tiling{Team::kLanes, 6, most},
-          Tiling{Team::kWarps, 2, most}, Tiling{Team::kWarps, 4, work.persistent ? most : 896},
-          Tiling{Team::kFlexible, 1, streaming}}) {
+    for (const Tiling& tiling : tilings(work)) {
       if (const auto plan = plan_resident(work, {tiling}, device)) {
         check(work, tiling, *plan, device);
         ++(plan->clustered ? clustered : whole);
       } else if (tiling.team != Team::kLanes) {
         if (!work.reduces) std::printf("no plan for width %d without a reduction\n", work.width);
-        check(work, {Team::kFlexible, 1, streaming}, plan_streamed(work, streaming, device),
-              device);
+        const Tiling streaming{Team::kFlexible, 1, 512, work.persistent ? 512 : kMaxThreads};
+        check(work, streaming, plan_streamed(work, streaming, device), device);
         ++streamed;
       }
     }
