@@ -75,6 +75,11 @@ Encoding QuantizedBuffers::encoding_for(const View& input, const FormatOptions& 
     to.scale_row_stride = groups;
     to.scale_group_stride = 1;
   }
+  // The same bytes, from kernels that need not give a group a lane for each of its chunks.
+  if (to.scheme == Scheme::kFp8Groups && groups == 1) {
+    to.scheme = Scheme::kFp8Rows;
+    to.group_width = 1;
+  }
   return to;
 }
 
