@@ -155,7 +155,8 @@ NORMKERN_DEVICE float amax(const Chunk<T>& chunk) {
     const uint32_t pair = larger_halves<T>(larger_halves<T>(words[0], words[1]),
                                            larger_halves<T>(words[2], words[3]));
     Chunk<T> largest{{larger_halves<T>(pair, __byte_perm(pair, 0, 0x1032))}};
-    return __uint_as_float(__float_as_uint(unpack(largest).at[0]) & 0x7fffffff);
+    // Both halves hold it. In bf16, one mask then unpacks the upper and drops its sign.
+    return __uint_as_float(__float_as_uint(unpack(largest).at[1]) & 0x7fffffff);
   } else {
     float largest = 0.0f;
 #pragma unroll
