@@ -131,8 +131,9 @@ inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_
     aligned &= reinterpret_cast<uintptr_t>(encoding->data) % sizeof(Chunk<E4M3>) == 0;
   }
   const bool four_bits = to.encoding && to.encoding->four_bits();
-  work.steady = !work.reduces && !four_bits && aligned && shape.width % kChunk == 0;
-  return {shape, work, aligned, stream, inputs};
+  Launcher launch{shape, work, aligned, stream, inputs};
+  launch.work.steady = !work.reduces && !four_bits && launch.is_aligned();
+  return launch;
 }
 
 // Quantises the result of Op<T>, for an op whose inputs all have one type.
