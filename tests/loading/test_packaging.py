@@ -1,5 +1,6 @@
 """The real package, loaded in a new process from the checkout, a wheel, git and a Hub variant."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -9,8 +10,7 @@ import pytest
 import torch
 from ci_tools import ROOT, on_path, require_module
 
-from normkern._jit import load_kernels
-from normkern._jit.sources import own_sources, parse_manifest
+from normkern._jit.sources import parse_manifest
 
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -48,14 +48,21 @@ def hub_variables(repository):
     return {"LOCAL_KERNELS": f"org/normkern={repository}", "HF_HUB_OFFLINE": 1}
 
 
+@functools.cache
+def checkout_prefix(device):
+    """Of the checkout's ops, once it has its library. This process may run a prebuilt variant."""
+    code = "import normkern as nk" + RUN_RMSNORM.format(device=device)
+    path = first_on_path(ROOT / "torch-ext")
+    return python("-c", code, cwd=ROOT, PYTHONPATH=path).splitlines()[-1]
+
+
 def check_rmsnorm(load, device, package, cwd, **env):
     """Runs RMSNorm from the `package` that `load` binds to `nk`, on the checkout's library."""
-    if device == "cuda":
-        load_kernels()
+    expected = checkout_prefix(device)
     code = load + RUN_RMSNORM.format(device=device)
     file, prefix = python("-c", code, cwd=cwd, CXX="no-such-compiler", **env).splitlines()[-2:]
     assert Path(file).parent == package
-    assert prefix == f"{own_sources().namespace}::"
+    assert prefix == expected
 
 
 def wheel(folder):
