@@ -164,10 +164,15 @@ std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_by
   const int64_t most = device.l2_bytes / 9 / row_bytes;
   Lead lead{0, most / 2};
   if (work.persistent) {
-    // A block loads its next row itself, so it takes more than one pass to gain anything.
-    // Warps that never meet drift apart, and lose from a long lead.
-    const int64_t pass = plan.row_groups * plan.rows_per_block;
-    lead.rows = 2 * pass <= most && plan.threads > kWarp ? 2 * pass : pass + pass / 4;
+    // A block loads its next row itself, so it takes more than one pass to gain much.
+    const int64_t pass = plan.row_groups * plan.rows_per_block, ahead = pass + pass / 4;
+    if (plan.threads > kWarp) {
+      lead.rows = 2 * pass <= most ? 2 * pass : ahead;
+    } else {
+      // Warps that never meet drift apart, and lose from a long lead. Close to the limit that costs
+      // up to a sixth of the bandwidth, so there each block fetches only its own rows.
+      lead.rows = ahead <= most - most / 5 ? ahead : pass;
+    }
   } else {
     // Fetching a row whose loads are already in flight slows them.
     lead.first_row = plan.rows_at_once - lead.rows;

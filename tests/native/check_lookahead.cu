@@ -44,9 +44,23 @@ uint64_t follow(const Operand& input, int64_t rows, const Workload& work) {
   return fetched;
 }
 
+// How many passes of the grid the backward pass of a 16-bit norm fetches ahead.
+double passes_ahead(int width) {
+  Workload work{100000, width, true};
+  work.persistent = true;
+  const Plan plan = plan_resident(work, {{Team::kLanes, 4, 256, 256}}, h100()).value();
+  const Lead lead = plan_lead(work, plan, 4 * width, h100()).value();
+  return static_cast<double>(lead.rows) / (plan.row_groups * plan.rows_per_block);
+}
+
 }  // namespace
 
 int main() {
+  for (int width : {128, 512, 1024}) {
+    if (passes_ahead(width) != 1) std::printf("full warps fetch others' rows: %d\n", width);
+  }
+  if (passes_ahead(768) <= 1) std::printf("warps with room in L2 fetch only their own rows\n");
+
   long ahead = 0, idle = 0;
   for (int width : {1, 64, 127, 1001, 4096, 12289, 40000}) {
     for (int64_t bytes : {1 << 18, 12 << 20, 100 << 20}) {
