@@ -20,7 +20,7 @@ struct Shape {
   int64_t rows = 0;
   int width = 0;
   // How many rows one step along the second and the third leading dimension passes, counting from
-  // the innermost. Zero where there is no such dimension; otherwise `rows` is below 2^32.
+  // the innermost. Zero where there is no such dimension; otherwise `rows` is below 2^31.
   uint32_t periods[kLeadingDims - 1] = {};
 };
 

@@ -8,19 +8,23 @@
 
 namespace normkern {
 
-// Division by a number that the host knows, as a multiplication. Dividing by zero gives zero.
+// Division by a number that the host knows, as a multiplication. Both must be below 2^31, and
+// dividing by zero gives zero.
 class Divisor {
  public:
-  explicit Divisor(uint32_t divisor) : inverse_(divisor == 0 ? 0 : UINT64_MAX / divisor) {}
+  explicit Divisor(uint32_t divisor) {
+    if (divisor == 0) return;
+    while (divisor > 1u << (shift_ - 31)) ++shift_;
+    inverse_ = ceil_div(uint64_t{1} << shift_, divisor);
+  }
 
-  // The inverse is a little too small, and the extra one makes up for that.
-  NORMKERN_DEVICE uint32_t divide(uint32_t value) const {
-    const uint64_t next = value + 1u;
-    return (next * (inverse_ >> 32) + (next * static_cast<uint32_t>(inverse_) >> 32)) >> 32;
+  NORMKERN_ANYWHERE uint32_t divide(uint32_t value) const {
+    return uint64_t{value} * inverse_ >> shift_;
   }
 
  private:
-  uint64_t inverse_;
+  uint32_t inverse_ = 0;
+  unsigned shift_ = 31;
 };
 
 struct Grid {

@@ -1,4 +1,4 @@
-"""Runs the parts of the engine that need no GPU: plans, prefetches and software conversions."""
+"""Runs the parts of the engine that need no GPU: plans, prefetches, division and conversions."""
 
 import shutil
 import subprocess
@@ -71,6 +71,12 @@ def test_prefetches_stay_within_the_input_and_cover_it(tmp_path):
     assert broken == []
     assert ahead > 0
     assert idle > 0
+
+
+def test_division_by_multiplication_is_exact(tmp_path):
+    differences, (compared,) = run(build_with_nvcc(tmp_path, HERE / "check_divisor.cu"))
+    assert differences == []
+    assert compared > 10**6
 
 
 @pytest.mark.parametrize("element", ["e4m3", "e2m1"])

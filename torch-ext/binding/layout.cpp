@@ -58,7 +58,7 @@ std::optional<Shape> Layout::merge_dimensions() {
   }
 
   Shape shape{input_.rows(), static_cast<int>(input_.width)};
-  if (count > 1 && shape.rows > UINT32_MAX) return std::nullopt;
+  if (count > 1 && shape.rows > INT32_MAX) return std::nullopt;
   for (int run = 1; run < count; ++run) {
     shape.periods[run - 1] = sizes[run - 1] * (run == 1 ? 1 : shape.periods[run - 2]);
   }
