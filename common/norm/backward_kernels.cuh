@@ -30,7 +30,7 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
     // rows has too little arithmetic to gain.
     constexpr bool kLean = kForm != kGate && (kIs16Bit<T> || Statistics::kUsuallyBiased);
     return try_kernel(NormBackward<Statistics, T, decltype(grad), kAll>{},
-                      Flexible<2, kLean ? 168 : 255>{});
+                      Flexible<2, kLean ? 168 : 0>{});
   };
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
