@@ -79,19 +79,12 @@ struct QuantizingStore {
 
   template <class Row, class Source>
   NORMKERN_DEVICE void encode_tile(const Row& row, Source y, float scale) const {
-    switch (to.scheme) {
-      case Scheme::kFp8Static:
-      case Scheme::kFp8Rows:
-        return store_fp8(row, to, y, scale);
-      case Scheme::kFp8Groups:
-        return store_fp8_groups(row, to, y);
-      case Scheme::kNvfp4:
-        return store_nvfp4(row, to, y, scale);
-      case Scheme::kMxfp8:
-        return store_mx<E4M3>(row, to, y);
-      case Scheme::kMxfp4:
-        return store_mx<E2M1>(row, to, y);
-    }
+    // A switch would become a jump table, which is slower.
+    if (to.group_width == 1) return store_fp8(row, to, y, scale);
+    if (to.scheme == Scheme::kFp8Groups) return store_fp8_groups(row, to, y);
+    if (to.scheme == Scheme::kNvfp4) return store_nvfp4(row, to, y, scale);
+    if (to.scheme == Scheme::kMxfp8) return store_mx<E4M3>(row, to, y);
+    store_mx<E2M1>(row, to, y);
   }
 };
 

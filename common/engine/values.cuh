@@ -80,8 +80,17 @@ NORMKERN_DEVICE float reciprocal_of_normal(float value) {
 }
 
 // Unlike fminf and fmaxf, these keep a NaN.
-NORMKERN_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 NORMKERN_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
+
+NORMKERN_DEVICE float at_most(float value, float limit) {
+#if __CUDA_ARCH__ >= 800
+  // The compiler finds this by itself only for a constant limit.
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+#else
+  return value > limit ? limit : value;
+#endif
+}
 
 // The larger of two numbers that are not negative, or a NaN if either is one.
 NORMKERN_DEVICE float larger_magnitude(float a, float b) {
