@@ -1,8 +1,8 @@
 // Access to rows that start on 16-byte boundaries and consist of whole chunks.
 #pragma once
 
-#include "common/engine/chunk.cuh"
 #include "common/engine/grid.cuh"
+#include "common/engine/peak.cuh"
 
 namespace normkern {
 
@@ -13,8 +13,9 @@ NORMKERN_DEVICE int bytes_before(int column) {
 
 template <class T>
 NORMKERN_DEVICE char* address_of(Span span, Slot slot) {
-  return in_global_memory(span.data) + bytes_before<T>(slot.first_column()) +
-         bytes_before<T>(slot.offset);
+  // Unsigned, which spares an instruction and a register for its upper half.
+  const unsigned first = bytes_before<T>(slot.first_column());
+  return in_global_memory(span.data) + first + bytes_before<T>(slot.offset);
 }
 
 // Words that move with one instruction.
@@ -48,8 +49,8 @@ struct Aligned {
   }
 
   template <class T>
-  static NORMKERN_DEVICE float live_amax(const Chunk<T>& chunk, Slot slot, int width) {
-    return __uint_as_float(__float_as_uint(amax(chunk)) & (slot.column - width) >> 31);
+  static NORMKERN_DEVICE Peak<T> live_peak(const Chunk<T>& chunk, Slot slot, int width) {
+    return slot.lies_within(width) ? peak_of(chunk) : Peak<T>{};
   }
 
   template <class T>

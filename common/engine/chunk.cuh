@@ -132,39 +132,4 @@ NORMKERN_DEVICE Values round_to(const Values& values, DType dtype) {
   return unpack(pack<T>(values, dtype));
 }
 
-// In each half of a word, the larger magnitude or a NaN. Its sign means nothing.
-template <class T>
-NORMKERN_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
-#if __CUDA_ARCH__ >= 860
-  if constexpr (std::is_same_v<T, Half>) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-#else
-  return __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
-#endif
-}
-
-// The largest magnitude in a chunk, or a NaN if it holds one.
-template <class T>
-NORMKERN_DEVICE float amax(const Chunk<T>& chunk) {
-  if constexpr (kIs16Bit<T>) {
-    const uint32_t* words = chunk.words;
-    const uint32_t pair = larger_halves<T>(larger_halves<T>(words[0], words[1]),
-                                           larger_halves<T>(words[2], words[3]));
-    Chunk<T> largest{{larger_halves<T>(pair, __byte_perm(pair, 0, 0x1032))}};
-    // Both halves hold it. In bf16, one mask then unpacks the upper and drops its sign.
-    return __uint_as_float(__float_as_uint(unpack(largest).at[1]) & 0x7fffffff);
-  } else {
-    float largest = 0.0f;
-#pragma unroll
-    for (uint32_t word : chunk.words) {
-      largest = larger_magnitude(largest, __uint_as_float(word & 0x7fffffff));
-    }
-    return largest;
-  }
-}
-
 }  // namespace normkern

@@ -53,8 +53,8 @@ struct Ragged {
   }
 
   template <class T>
-  static NORMKERN_DEVICE float live_amax(const Chunk<T>& chunk, Slot slot, int width) {
-    return amax(trim(chunk, slot, width));
+  static NORMKERN_DEVICE Peak<T> live_peak(const Chunk<T>& chunk, Slot slot, int width) {
+    return peak_of(trim(chunk, slot, width));
   }
 
   // Word by word. Neighbouring lanes share the cache lines, so DRAM is still read once.

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/engine/grid.cuh"
-#include "common/engine/values.cuh"
+#include "common/engine/peak.cuh"
 
 namespace normkern {
 
@@ -110,9 +110,12 @@ NORMKERN_DEVICE Floats<kTotals> within_warp(const Floats<kTotals> (&of_slots)[kS
 }
 
 // A maximum does not depend on its order, so it takes the cheapest.
-template <class Tiles, int kSlots>
-NORMKERN_DEVICE Floats<1> within_warp(const Floats<1> (&of_slots)[kSlots], Largest largest) {
-  const float own = in_pairs<kSlots>(of_slots, largest).at[0];
+template <class Tiles, class T, int kSlots>
+NORMKERN_DEVICE Floats<1> within_warp(const Peak<T> (&of_slots)[kSlots], Largest largest) {
+  Floats<1> words[kSlots];
+#pragma unroll
+  for (int i = 0; i < kSlots; ++i) words[i] = {of_slots[i].word};
+  const float own = Peak<T>{in_pairs<kSlots>(words, typename Peak<T>::Larger{}).at[0]}.value();
 #if __CUDA_ARCH__ >= 800
   if (Tiles::lanes() == kWarp) {
     return {__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(own)))};

@@ -124,9 +124,11 @@ class Row {
     return map([](float total) { return __fadd_rn(total, 0.0f); }, reduce<Add>(terms));
   }
 
+  // The largest magnitude in the row's columns, or a NaN.
   template <class Source>
-  NORMKERN_DEVICE float largest(Source magnitudes) {
-    return reduce<Largest>([&](Slot slot) { return Floats<1>{magnitudes(slot)}; }).at[0];
+  NORMKERN_DEVICE float largest(Source chunks) {
+    const auto peaks = [&](Slot slot) { return Access::live_peak(chunks(slot), slot, width()); };
+    return reduce<Largest>(peaks).at[0];
   }
 
   // Whether `condition`, a fact about a row, holds for any row that must reduce together with this.

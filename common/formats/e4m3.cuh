@@ -47,8 +47,9 @@ struct E4M3 {
 template <>
 constexpr int kBitsOf<E4M3> = 8;
 
-NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Values& values, float multiplier) {
-  const Values scaled = values * multiplier;
+template <class T>
+NORMKERN_DEVICE Chunk<E4M3> encode(E4M3, const Chunk<T>& chunk, float multiplier) {
+  const Values scaled = unpack(chunk) * multiplier;
   const float* v = scaled.at;
   return {{E4M3::encode(v[0], v[1], v[2], v[3]), E4M3::encode(v[4], v[5], v[6], v[7])}};
 }

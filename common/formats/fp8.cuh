@@ -17,7 +17,7 @@ NORMKERN_DEVICE float fp8_scale(float amax, bool power_of_two) {
 template <class Row, class Source>
 NORMKERN_DEVICE void store_fp8(const Row& row, const Encoding& to, Source y, float scale) {
   const float inverse = __frcp_rn(scale) * (to.fnuz ? 2.0f : 1.0f);
-  auto codes = row.this_tile([&](Slot slot) { return encode(E4M3{}, unpack(y(slot)), inverse); });
+  auto codes = row.this_tile([&](Slot slot) { return encode(E4M3{}, y(slot), inverse); });
   if (to.fnuz) codes = row.this_tile([&](Slot slot) { return to_fnuz(codes(slot)); });
   row.template write<E4M3>(data_span<E4M3>(row, to), codes);
 }

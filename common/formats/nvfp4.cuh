@@ -16,12 +16,21 @@ NORMKERN_DEVICE float nvfp4_scale(float amax, float divisor) {
   return at_least(__fdiv_rn(amax, divisor), 0x1p-117f);
 }
 
-template <class Row, class Source>
-NORMKERN_DEVICE void store_nvfp4(const Row& row, const Encoding& to, Source y, float global) {
+template <class Row, class T>
+NORMKERN_DEVICE void store_nvfp4(const Row& row, const Encoding& to, Held<Chunk<T>, Row::kSlots> y,
+                                 float global) {
   constexpr int kBlock = 16;
-  const float inverse = __frcp_rn(global);
+  float inverse = __frcp_rn(global);
   // From here on s saturates, so a larger amax would only risk an overflow.
-  const float ceiling = fminf(E2M1::kLargest * E4M3::kLargest * global, FLT_MAX);
+  float ceiling = fminf(E2M1::kLargest * E4M3::kLargest * global, FLT_MAX);
+  if (__builtin_expect(inverse < E4M3::kLargest * E2M1::kSmallestMultiplier, false)) {
+    // A smaller row under a smaller scale has the same codes.
+    constexpr float kShrink = 0x1p-20f;
+    y = row.this_tile([&](Slot slot) { return pack<T>(unpack(y(slot)) * kShrink); });
+    global *= kShrink;
+    ceiling *= kShrink;
+    inverse /= kShrink;
+  }
 
   const BlockScales block_scales(row, to, kBlock);
   store_groups<E2M1, kBlock, kBlock>(row, to, y, kBlock, [&](Slot slot, float amax, bool writes) {

@@ -12,9 +12,7 @@ namespace normkern {
 // An infinity counts as the largest finite number.
 template <class Row, class Source>
 NORMKERN_DEVICE float row_amax(Row& row, Source y) {
-  return at_most(
-      row.largest([&](Slot slot) { return Row::Access::live_amax(y(slot), slot, row.width()); }),
-      FLT_MAX);
+  return at_most(row.largest(y), FLT_MAX);
 }
 
 template <class Element, class Row>
@@ -30,16 +28,17 @@ NORMKERN_DEVICE Span data_span(const Row& row, const Encoding& to) {
 template <class Element, int kLeast, int kMost, class Row, class Source, class ScaleGroup>
 NORMKERN_DEVICE void store_groups(const Row& row, const Encoding& to, Source y, int width,
                                   ScaleGroup scale_group) {
+  using GroupPeak = decltype(peak_of(y(Slot{})));
   constexpr int kShared = std::gcd(Row::kSlots, kLeast / kChunk);
   const int lanes = width / kChunk;
   Held<float, Row::kSlots> multipliers;
 #pragma unroll
   for (int first = 0; first < Row::kSlots; first += kShared) {
-    Floats<kShared> maxima;
+    Floats<kShared> peaks;
 #pragma unroll
-    for (int i = 0; i < kShared; ++i) maxima.at[i] = amax(y(row.slot(first + i)));
-    const float own = scale_group(row.slot(first + team_lane() % kShared),
-                                  scattered<kMost / kChunk>(maxima, Largest{}, lanes),
+    for (int i = 0; i < kShared; ++i) peaks.at[i] = peak_of(y(row.slot(first + i))).word;
+    const GroupPeak peak{scattered<kMost / kChunk>(peaks, typename GroupPeak::Larger{}, lanes)};
+    const float own = scale_group(row.slot(first + team_lane() % kShared), peak.value(),
                                   (team_lane() & (lanes - 1)) < kShared);
 #pragma unroll
     for (int i = 0; i < kShared; ++i) {
@@ -47,7 +46,7 @@ NORMKERN_DEVICE void store_groups(const Row& row, const Encoding& to, Source y, 
     }
   }
   row.template write<Element>(data_span<Element>(row, to), [&](Slot slot) {
-    return encode(Element{}, unpack(y(slot)), multipliers(slot));
+    return encode(Element{}, y(slot), multipliers(slot));
   });
 }
 

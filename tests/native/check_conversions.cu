@@ -44,12 +44,14 @@ void check_e4m3() {
 
 void check_e2m1() {
   const std::vector<float> all = samples();
-  for (float multiplier : {1.0f, 0x1p-20f, 1.0f / 1.875f, 1.0f / 7.0f, 1234.567f}) {
+  for (float multiplier : {1.0f, 0x1p-20f, 1.0f / 1.875f, 1.0f / 7.0f, 1234.567f,
+                           1.0000001f * E2M1::kSmallestMultiplier}) {
     for (size_t first = 0; first < all.size(); ++first) {
       // Far-apart samples share a word, so that a carry between nibbles would show.
       Values values;
       for (int i = 0; i < kChunk; ++i) values.at[i] = all[(first + i * 65'599) % all.size()];
-      const uint32_t word = E2M1::encode_in_software(values, multiplier);
+      const uint32_t word =
+          E2M1::magnitudes(values, multiplier) | E2M1::signs(bit_cast<Chunk<float>>(values));
       for (int i = 0; i < kChunk; ++i) {
         const float value = values.at[i] * multiplier;
         if (value != value) continue;  // A block with a NaN stores zeros.

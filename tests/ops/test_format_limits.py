@@ -66,6 +66,25 @@ def test_huge_rows_keep_their_precision(format, device):
     assert_identical(quantize_on(device, x * 2.0**124, format).dequantize(), expected)
 
 
+@each("dtype", {"bf16": BF16, "fp32": FP32})
+@pytest.mark.parametrize("exponent", [-100, 0, 100, 109, 112, 115])
+def test_nvfp4_rounds_the_neighbours_of_every_tie(dtype, exponent, device):
+    """Products within a few bits of a tie, which an inexact multiplier or sum would move."""
+    ties = ((codes.E2M1[1:] + codes.E2M1[:-1]) / 2).float()
+    for mantissa in (1.0, 1.125, 1.25, 1.375, 1.5, 1.75):
+        for nudge in range(-3, 4):
+            scale = torch.tensor([(mantissa + nudge * 2.0**-23) * 2.0**exponent])
+            block = torch.cat([ties, -ties, torch.tensor([6.0, -6.0])])
+            x = (codes.E4M3[1:, None] * block * mantissa * 2.0**exponent).to(dtype)
+            result = quantize_on(device, x, nk.NVFP4(scale=scale))
+
+            products = x.float() * (1 / scale / codes.block_scales(result).float())
+            magnitudes = products.abs()[..., None]
+            passed = torch.where(torch.arange(7) % 2 == 1, magnitudes >= ties, magnitudes > ties)
+            expected = passed.sum(-1) + 8 * products.signbit()
+            assert torch.equal(codes.element_codes(result), expected), (mantissa, nudge)
+
+
 @pytest.mark.parametrize("excess", [1.04, 10.0, 1e30, torch.inf])
 def test_values_beyond_a_given_scale_saturate(excess, device):
     signs = torch.tensor([1.0, -1.0]).repeat(2, 16)
