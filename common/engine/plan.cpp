@@ -85,7 +85,9 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
   const bool whole_warps = tiling.team == Team::kWarps || needed > kWarp;
   const int team = whole_warps ? round_up(needed, kWarp) : next_power_of_two(needed);
 
-  int whole_up_to = work.reduces ? kLargeBlock : kMediumBlock, part = kMediumBlock;
+  // A block that has a multiprocessor to itself leaves it idle at every barrier.
+  const int shareable = std::min(kLargeBlock, tiling.resident_threads / 2);
+  int whole_up_to = work.reduces ? shareable : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
     whole_up_to = max_threads;
     if (wastes_medium_blocks(team, tiling)) part = kSmallBlock;
