@@ -1,5 +1,5 @@
 // Which forward kernels are compiled for a norm, and which of them takes a call. The tilings and
-// their register limits are the fastest that were measured on an H100.
+// their register limits are the fastest that were measured on an H100 and an H200.
 #pragma once
 
 #include "common/norm/forward.cuh"
@@ -73,7 +73,11 @@ bool try_plain_norm(const NormCall& call) {
   if constexpr (kIs16Bit<T>) {
     using Uneven = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
     using Light = Warps<2, kBiased ? 64 : 40>;
-    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Bulk<T>>() ||
+    using Wide = Bulk<T, kBiased ? 72 : 64>;
+    // Four slots would leave these four lanes, and spread each load over twice the cache lines.
+    const bool narrow = call.launch.shape.width <= 16 * kChunk;
+    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Wide>() ||
+           (narrow && call.ragged<Uneven, Store, Lanes<2, kBiased ? 64 : 48>>()) ||
            call.ragged<Uneven, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
            call.aligned<Promoted, Store, Flexible<2>, Bulk<T>>() ||
            try_unusual_bias<Statistics, T>(call) ||
