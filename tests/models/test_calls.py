@@ -38,6 +38,22 @@ def test_every_mix_of_dtypes_after_a_cast(input_dtype, weight_dtype, device):
     check_call(stock, patched, x, launches=int(kernels_take))
 
 
+@torch.no_grad()
+def test_dtypes_that_change_between_runs_of_inferences(device):
+    stock, patched, _ = twins(Scaled().to(device))
+    narrow, wide = torch.bfloat16, torch.float32
+    for input_dtype, weight_dtype in [
+        (narrow, narrow),
+        (narrow, wide),
+        (wide, wide),
+        (narrow, wide),
+    ]:
+        stock.to(weight_dtype), patched.to(weight_dtype)
+        x = normal(4, 9, WIDTH, device=device, dtype=input_dtype)
+        for _ in range(3):
+            assert_same(patched(x), stock(x))
+
+
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("kind", NORMS)
 @pytest.mark.parametrize("input_dtype", [torch.bfloat16, torch.float32])

@@ -19,6 +19,8 @@ from .._operators.norm import direct_norm
 from .plans import Call, Plan
 from .standin import Settings
 
+_NO_CALL = (None,) * 6
+
 
 def with_shortcut(
     general: Callable[..., Any],
@@ -27,11 +29,19 @@ def with_shortcut(
     plans: Mapping[Call, Plan | None],
 ) -> Callable[..., Any]:
     """For a norm with a weight and no bias. `general` fills `plans`, and takes all other calls."""
-    expected = dict(settings).items()
+    # A module's calls are nearly all alike, and comparing with the last costs less than hashing.
+    latest: tuple[Any, ...] = _NO_CALL
+
+    def remember(x: Tensor, weight: Tensor) -> None:
+        nonlocal latest
+        plan = plans.get((x.device, None, x.dtype, weight.dtype, None, None))
+        if plan is not None and plan.dtype is x.dtype and not plan.rounds_offset:
+            latest = (x.device, x.dtype, weight.dtype, plan.eps, plan.weight_offset, plan.flags)
 
     def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not (
-            kwargs
+        if (
+            len(args) != 1
+            or kwargs
             or is_dynamo_compiling()
             or is_grad_enabled()
             or _is_any_autocast_enabled()
@@ -39,19 +49,22 @@ def with_shortcut(
             or _is_tracing()
             or forward_ad._current_level >= 0
         ):
-            (x,) = args
-            state = module.__dict__
-            weight = state["_parameters"].get(weight_name)
-            if type(x) is Tensor and type(weight) is Parameter and expected <= state.items():
-                dtype = x.dtype
-                plan = plans.get((x.device, None, dtype, weight.dtype, None, None))
-                if plan is not None and x.is_contiguous() and not x.is_nested:
-                    eps, weight_offset, flags, result_dtype, _, rounds_offset = plan
-                    if result_dtype is dtype and not rounds_offset:
-                        try:
-                            return direct_norm(x, weight, None, eps, weight_offset, flags)
-                        except ValueError:
-                            pass
-        return general(module, *args, **kwargs)
+            return general(module, *args, **kwargs)
+        (x,) = args
+        state = module.__dict__
+        weight = state["_parameters"].get(weight_name)
+        for name, value in settings:
+            if name not in state or state[name] != value:
+                return general(module, x)
+        if type(x) is Tensor and type(weight) is Parameter:
+            device, dtype, weight_dtype, eps, weight_offset, flags = latest
+            if not (x.dtype is dtype and weight.dtype is weight_dtype and x.device == device):
+                remember(x, weight)
+            elif x.is_contiguous() and not x.is_nested:
+                try:
+                    return direct_norm(x, weight, None, eps, weight_offset, flags)
+                except ValueError:
+                    pass
+        return general(module, x)
 
     return forward
