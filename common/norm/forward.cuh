@@ -24,8 +24,8 @@ struct Norm {
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
     const Operand bias_operand = only_with<kFeatures, kBias>(args.bias);
-    // One team has L2 fetch what is read late, or the first blocks would wait for DRAM twice.
-    if (!kEarly<Row> && row.index() == 0) {
+    // Parameters are seldom in L2, and all the first blocks would wait for them.
+    if (row.index() == 0) {
       row.prefetch(args.weight);
       row.prefetch(bias_operand);
     }
