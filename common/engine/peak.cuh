@@ -12,47 +12,52 @@ struct Peak {
   float word = 0.0f;  // A float, as that is what reductions pass between lanes.
 
   struct Larger {
-    NORMKERN_DEVICE float operator()(float first, float second) const {
+    NORMKERN_DEVICE float operator()(float a, float b) const {
       if constexpr (kIs16Bit<T>) {
-        uint32_t a = __float_as_uint(first), b = __float_as_uint(second);
-#if __CUDA_ARCH__ >= 860
-        if constexpr (std::is_same_v<T, Half>) {
-          asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-        } else {
-          asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-        }
-#else
-        a = __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
-#endif
-        return __uint_as_float(a);
+        return __uint_as_float(larger_halves(__float_as_uint(a), __float_as_uint(b)));
       } else {
-        return larger_magnitude(first, second);
+        return larger_magnitude(a, b);
       }
     }
   };
 
   NORMKERN_DEVICE float value() const {
     if constexpr (kIs16Bit<T>) {
-      const float swapped = __uint_as_float(__byte_perm(__float_as_uint(word), 0, 0x1032));
-      const Chunk<T> largest{{__float_as_uint(Larger{}(word, swapped))}};
+      const uint32_t pair = __float_as_uint(word);
+      const Chunk<T> largest{{larger_halves(pair, __byte_perm(pair, 0, 0x1032))}};
       // Both halves hold it. In bf16, one mask then unpacks the upper and drops its sign.
       return __uint_as_float(__float_as_uint(unpack(largest).at[1]) & 0x7fffffff);
     } else {
       return word;
     }
   }
+
+  static NORMKERN_DEVICE uint32_t larger_halves(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+#else
+    return __vmaxu2(a & 0x7fff7fff, b & 0x7fff7fff);
+#endif
+  }
 };
 
 template <class T>
 NORMKERN_DEVICE Peak<T> peak_of(const Chunk<T>& chunk) {
-  const typename Peak<T>::Larger larger;
+  const uint32_t* words = chunk.words;
   if constexpr (kIs16Bit<T>) {
-    const auto word = [&](int i) { return __uint_as_float(chunk.words[i]); };
-    return {larger(larger(word(0), word(1)), larger(word(2), word(3)))};
+    const auto larger = [](uint32_t a, uint32_t b) { return Peak<T>::larger_halves(a, b); };
+    return {__uint_as_float(larger(larger(words[0], words[1]), larger(words[2], words[3])))};
   } else {
     float largest = 0.0f;
 #pragma unroll
-    for (uint32_t word : chunk.words) largest = larger(largest, __uint_as_float(word & 0x7fffffff));
+    for (int i = 0; i < kChunk; ++i) {
+      largest = larger_magnitude(largest, __uint_as_float(words[i] & 0x7fffffff));
+    }
     return {largest};
   }
 }
