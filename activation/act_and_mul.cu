@@ -8,9 +8,12 @@ void act_and_mul(const ActivationArgs& args, const Destination& to, const Shape&
   const Launcher launch = launcher_for(args, to, shape, stream);
   with_type(args.gate.dtype, [&](auto type) {
     using T = decltype(type);
-    const Pipeline pipeline(ActAndMul<T>{args}, PlainStore<T>(to, args.gate.dtype));
-    launch.aligned_rows<Flexible<1>, Flexible<2>>(pipeline) ||
-        launch.ragged_rows<Flexible<2>>(pipeline);
+    const auto run = [&](auto op) {
+      const Pipeline pipeline(op, PlainStore<T>(to, args.gate.dtype));
+      return launch.aligned_rows<Flexible<1>, Flexible<2>>(pipeline) ||
+             launch.ragged_rows<Flexible<2>>(pipeline);
+    };
+    args.gating.is_plain() ? run(ActAndMul<T>{args}) : run(GeneralActAndMul<T>{args});
   });
 }
 

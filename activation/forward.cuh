@@ -1,24 +1,18 @@
 // The gated activations, as an op for any store.
 #pragma once
 
-#include "activation/activation.h"
-#include "common/activations.cuh"
+#include "activation/gating.cuh"
 #include "common/stores.cuh"
 
 namespace normkern {
 
-template <class Function>
-NORMKERN_DEVICE Values with_activation(Activation activation, Function function) {
-  if (activation == Activation::kSilu) return function(Silu{});
-  if (activation == Activation::kGelu) return function(Gelu{});
-  return function(GeluTanh{});
-}
-
 // The halves of one tensor are not dense, but together they are.
 inline LargeInputs large_inputs(const ActivationArgs& args) {
-  Operand both = args.gate, from_up = args.up;
-  both.width = from_up.width = 2 * args.gate.width;
-  const bool halves = args.up.data == args.gate.data + args.gate.row_bytes() && from_up.dense();
+  if (args.gating.interleaved) return {args.gate};
+  const bool gate_first = args.gate.data < args.up.data;
+  Operand both = gate_first ? args.gate : args.up, later = gate_first ? args.up : args.gate;
+  both.width = later.width = 2 * args.gate.width;
+  const bool halves = later.data == both.data + args.gate.row_bytes() && later.dense();
   return halves ? LargeInputs{both} : LargeInputs{args.gate, args.up};
 }
 
@@ -27,7 +21,7 @@ inline Launcher launcher_for(const ActivationArgs& args, const Destination& to, 
   Launcher launch = launcher_for(to, shape, /*op_reduces=*/false, large_inputs(args),
                                  all_aligned(args.gate, args.up), stream);
   // The exact GELU takes several times the instructions of the others.
-  launch.work.steady &= args.activation != Activation::kGelu;
+  launch.work.saturates_dram &= args.gating.activation != Activation::kGelu;
   return launch;
 }
 
@@ -44,10 +38,52 @@ struct ActAndMul {
       store([&](Slot slot) {
         const Values x = unpack(held_gate(slot));
         const Values activated =
-            with_activation(args.activation, [&](auto function) { return activate(function, x); });
+            with_activation(args.gating.activation, [&](auto function) { return activate(function, x); });
         return pack<T>(activated, args.gate.dtype) * Chunk<T>(held_up(slot));
       });
     };
+  }
+};
+
+// The same with every option of `Gating`. Most models use none, and are spared their cost.
+template <class T>
+struct GeneralActAndMul {
+  ActivationArgs args;
+
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [this, &row, first = row.template read<T>(args.gate),
+            second = row.template read<T>(args.up)](auto store) {
+      // A slot of an interleaved row's result comes from two neighbouring chunks.
+      const int spread = args.gating.interleaved ? 2 : 1;
+      const auto source_of = [=](Slot slot, int part) {
+        return Slot{slot.index, slot.column * spread + part * (spread - 1) * kChunk,
+                    slot.offset * spread};
+      };
+      const auto held_first = row.hold([&](Slot slot) { return first(source_of(slot, 0)); });
+      const auto held_second = row.hold([&](Slot slot) { return second(source_of(slot, 1)); });
+      store([&](Slot slot) {
+        const Values a = unpack(held_first(slot)), b = unpack(held_second(slot));
+        return product(args.gating.interleaved ? separate(a, b) : GateValues{a, b});
+      });
+    };
+  }
+
+ private:
+  NORMKERN_DEVICE Chunk<T> product(const GateValues& given) const {
+    const Gating& gating = args.gating;
+    const DType dtype = args.gate.dtype;
+    const GateValues in = limited(given, rounded_limit<T>(gating, dtype));
+    Chunk<T> activated;
+    if (gating.alpha != 1.0f) {
+      const Values sigmoid = activate(Sigmoid{}, round_to<T>(in.gate * gating.alpha, dtype));
+      activated = pack<T>(in.gate * round_to<T>(sigmoid, dtype), dtype);
+    } else {
+      activated = pack<T>(
+          with_activation(gating.activation, [&](auto act) { return activate(act, in.gate); }), dtype);
+    }
+    // Adding a negative zero changes nothing, not even the sign of a zero.
+    return activated * pack<T>(in.up + (gating.up_offset == 0 ? -0.0f : gating.up_offset), dtype);
   }
 };
 

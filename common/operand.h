@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #ifdef __CUDACC__
 #define NORMKERN_ANYWHERE __host__ __device__ __forceinline__
@@ -52,6 +53,14 @@ struct Operand {
   }
 };
 
+// An operand whose rows need not be dense, and may have a part for each head. Its own strides count
+// elements.
+struct Table {
+  Operand rows;
+  int64_t head_stride = 0;
+  int64_t column_stride = 1;
+};
+
 template <class... Operands>
 bool all_aligned(const Operands&... operands) {
   return (operands.aligned() && ...);
@@ -62,6 +71,9 @@ struct Stream {
   int device = 0;
   void* handle = nullptr;
 };
+
+// Lends `count` floats of device memory until the call's kernels have run.
+using Workspace = std::function<float*(int64_t count)>;
 
 template <class Int>
 NORMKERN_ANYWHERE constexpr Int ceil_div(Int value, int divisor) {

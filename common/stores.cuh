@@ -1,7 +1,10 @@
-// The ways to end a pipeline.
+// Stores: the epilogues that write an op's rows, as a tensor or in a quantised format.
 //
-// A store is opened before the previous kernel has finished, and that gives a function to call
-// once it has. This in turn gives the function that takes the op's result, as a source.
+// A kernel may start while the previous one is still running, so a store works in three steps:
+//
+//   auto start = store.open(row);   // Computes addresses. It must not read global memory yet.
+//   auto write = start();           // After the previous kernel has finished: loads a given scale.
+//   write(values);                  // Takes the op's result as a source (see engine/row.cuh).
 #pragma once
 
 #include "common/destination.h"
@@ -88,8 +91,8 @@ struct QuantizingStore {
   }
 };
 
-// The lightest case of that, for ops that round their own results. It spares them the branches that
-// choose a format.
+// FP8 under a given scale, for ops that have already rounded their results to the input's type. It is
+// faster than QuantizingStore because it has no branches that choose a format.
 struct StaticFp8Store {
   static constexpr bool kPads = false;
   static constexpr bool kReadsArgumentsLate = true;
@@ -125,7 +128,7 @@ inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_
   }
   const bool four_bits = to.encoding && to.encoding->four_bits();
   Launcher launch{shape, work, aligned, stream, inputs};
-  launch.work.steady = !work.reduces && !four_bits && launch.is_aligned();
+  launch.work.saturates_dram = !work.reduces && !four_bits && launch.is_aligned();
   return launch;
 }
 
@@ -139,9 +142,9 @@ void run_producer(const Args& args, DType dtype, const Destination& to, const La
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
     if constexpr (kIs16Bit<T>) {
-      const Pipeline light(Op<T>{args}, StaticFp8Store{*to.encoding});
+      const Pipeline static_fp8(Op<T>{args}, StaticFp8Store{*to.encoding});
       if (StaticFp8Store::accepts(to, launch.shape) &&
-          launch.aligned_rows<Flexible<1>, Flexible<2>>(light)) {
+          launch.aligned_rows<Flexible<1>, Flexible<2>>(static_fp8)) {
         return true;
       }
     }

@@ -1,27 +1,18 @@
-// Registers the CUDA kernels, on torch's stable ABI. The Python package defines the schemas.
-#include <torch/csrc/stable/library.h>
-
+// What belongs to no op family. Each family registers its own operators, in binding/.
 #include "common/engine/device.h"
-#include "registration.h"
-#include "torch-ext/binding/ops.h"
+#include "torch-ext/binding/operator.h"
+#include "torch-ext/binding/view.h"
 
-void normkern::ops::impose_limits(Tensor, int64_t multiprocessors, int64_t cluster_blocks) {
+namespace {
+
+void impose_limits(normkern::Tensor, int64_t multiprocessors, int64_t cluster_blocks) {
   normkern::impose_limits(multiprocessors, cluster_blocks);
 }
 
+}  // namespace
+
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
-  namespace ops = normkern::ops;
-  library.impl("norm", TORCH_BOX(&ops::norm));
-  library.impl("add_norm", TORCH_BOX(&ops::add_norm));
-  library.impl("norm_out", TORCH_BOX(&ops::norm_out));
-  library.impl("norm_quant", TORCH_BOX(&ops::norm_quant));
-  library.impl("norm_backward", TORCH_BOX(&ops::norm_backward));
-  library.impl("act_and_mul", TORCH_BOX(&ops::act_and_mul));
-  library.impl("act_and_mul_out", TORCH_BOX(&ops::act_and_mul_out));
-  library.impl("act_and_mul_quant", TORCH_BOX(&ops::act_and_mul_quant));
-  library.impl("act_and_mul_backward", TORCH_BOX(&ops::act_and_mul_backward));
-  library.impl("quantize", TORCH_BOX(&ops::quantize));
-  library.impl("impose_limits", TORCH_BOX(&ops::impose_limits));
+  normkern::implement<&impose_limits>(library, "impose_limits");
 }
 
 REGISTER_EXTENSION(TORCH_EXTENSION_NAME)

@@ -71,8 +71,9 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
   return plan;
 }
 
-// Whether they leave threads without columns, or a multiprocessor with registers to spare. Threads
-// with more than two slots keep DRAM busy even so.
+// Splitting a row into medium blocks can waste the GPU in two ways: the last block may be half empty,
+// or the blocks may not divide a multiprocessor's registers. Neither matters if each thread has more
+// than two slots, because its loads then keep DRAM busy anyway.
 bool wastes_medium_blocks(int team, Tiling tiling) {
   return tiling.slots <= 2 && (round_up(team, kSmallBlock) % kMediumBlock != 0 ||
                                tiling.resident_threads % kMediumBlock != 0);
@@ -117,12 +118,12 @@ double cost(const Workload& work, int slots, const Plan& plan, const DeviceLimit
     // Fewer threads than a large block leave a multiprocessor waiting on their instructions.
     return std::max<int64_t>(sharing * plan.threads, kLargeBlock) * (slots + kOverhead);
   }
-  // Light arithmetic hides that work, as does the one wait for DRAM if all teams run at once. Then
-  // what counts is how many slots hold nothing.
+  // That fixed work costs nothing if the kernel has little other arithmetic, or if all teams run at
+  // once and so wait for DRAM together. Then the best plan is the one with the fewest empty slots.
   const int team = plan.threads * plan.blocks_per_row;
   const bool at_once =
       !work.persistent && work.rows <= int64_t{device.multiprocessors} * kMaxThreads / team;
-  return team * (slots + ((work.light || at_once) && team <= kMediumBlock ? 0 : kOverhead));
+  return team * (slots + ((work.little_arithmetic || at_once) && team <= kMediumBlock ? 0 : kOverhead));
 }
 
 }  // namespace
@@ -161,7 +162,7 @@ Plan plan_streamed(const Workload& work, Tiling tiling, const DeviceLimits& devi
 
 std::optional<Lead> plan_lead(const Workload& work, const Plan& plan, int row_bytes,
                               const DeviceLimits& device) {
-  if (row_bytes == 0 || plan.streamed || work.steady) return std::nullopt;
+  if (row_bytes == 0 || plan.streamed || work.saturates_dram) return std::nullopt;
   // What is fetched much earlier than this is often evicted before its use.
   const int64_t most = device.l2_bytes / 9 / row_bytes;
   Lead lead{0, most / 2};

@@ -32,10 +32,10 @@ struct Workload {
   int width = 0;
   bool reduces = false;      // Whether a row's threads must meet.
   int group_width = 1;       // Columns that share a scale, and so must lie in one warp.
-  bool light = false;        // Whether the arithmetic is as little as a plain RMSNorm's.
+  bool little_arithmetic = false;  // Whether there is no more of it than in a plain RMSNorm.
   bool writes_fp32 = false;  // Each such store fills half of its sectors, and takes longer.
   bool persistent = false;   // Whether a few blocks should loop over the rows.
-  bool steady = false;       // Whether blocks pause so little that fetching ahead only costs.
+  bool saturates_dram = false;  // Whether its own loads do, so that prefetching only costs.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.

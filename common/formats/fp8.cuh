@@ -15,7 +15,12 @@ NORMKERN_DEVICE float fp8_scale(float amax, bool power_of_two) {
 
 // Under one scale for the whole row.
 template <class Row, class Source>
-NORMKERN_DEVICE void store_fp8(const Row& row, const Encoding& to, Source y, float scale) {
+NORMKERN_DEVICE void store_fp8(const Row& row, const Encoding& to, Source values, float scale) {
+  auto y = row.this_tile(values);
+  if (__builtin_expect(fabsf(scale) < FLT_MIN, false)) {
+    rescale(row, y, kMagnification);
+    scale = magnified(scale);
+  }
   const float inverse = __frcp_rn(scale) * (to.fnuz ? 2.0f : 1.0f);
   auto codes = row.this_tile([&](Slot slot) { return encode(E4M3{}, y(slot), inverse); });
   if (to.fnuz) codes = row.this_tile([&](Slot slot) { return to_fnuz(codes(slot)); });

@@ -11,22 +11,25 @@
 
 namespace normkern {
 
-// The floor keeps 1 / g / s finite for the smallest s, 2^-9.
 NORMKERN_DEVICE float nvfp4_scale(float amax, float divisor) {
-  return at_least(__fdiv_rn(amax, divisor), 0x1p-117f);
+  return at_least(__fdiv_rn(amax, divisor), kSmallestNvfp4Scale);
 }
 
 template <class Row, class T>
 NORMKERN_DEVICE void store_nvfp4(const Row& row, const Encoding& to, Held<Chunk<T>, Row::kSlots> y,
                                  float global) {
   constexpr int kBlock = 16;
+  if (__builtin_expect(fabsf(global) < kSmallestNvfp4Scale, false)) {
+    rescale(row, y, kMagnification);
+    global = magnified(global);
+  }
   float inverse = __frcp_rn(global);
   // From here on s saturates, so a larger amax would only risk an overflow.
   float ceiling = fminf(E2M1::kLargest * E4M3::kLargest * global, FLT_MAX);
   if (__builtin_expect(inverse < E4M3::kLargest * E2M1::kSmallestMultiplier, false)) {
     // A smaller row under a smaller scale has the same codes.
     constexpr float kShrink = 0x1p-20f;
-    y = row.this_tile([&](Slot slot) { return pack<T>(unpack(y(slot)) * kShrink); });
+    rescale(row, y, kShrink);
     global *= kShrink;
     ceiling *= kShrink;
     inverse /= kShrink;

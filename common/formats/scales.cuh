@@ -15,6 +15,22 @@ NORMKERN_DEVICE float row_amax(Row& row, Source y) {
   return at_most(row.largest(y), FLT_MAX);
 }
 
+// Under a smaller scale, NVFP4's 1 / (scale * block scale) could overflow.
+constexpr float kSmallestNvfp4Scale = 0x1p-117f;
+
+// A given scale may be too small to have a reciprocal. Multiplying it and the row by this changes no
+// code: a value that overflows would have saturated anyway.
+constexpr float kMagnification = 0x1p64f;
+
+NORMKERN_DEVICE float magnified(float scale) {
+  return copysignf(fmaxf(fabsf(scale) * kMagnification, kSmallestNvfp4Scale), scale);
+}
+
+template <class Row, class T>
+NORMKERN_DEVICE void rescale(const Row& row, Held<Chunk<T>, Row::kSlots>& y, float factor) {
+  y = row.this_tile([&](Slot slot) { return pack<T>(unpack(y(slot)) * factor); });
+}
+
 template <class Element, class Row>
 NORMKERN_DEVICE Span data_span(const Row& row, const Encoding& to) {
   return {computed_now(to.data + row.index() * bytes_before<Element>(row.width())),

@@ -1,8 +1,6 @@
 // The arguments of a norm, forward and backward.
 #pragma once
 
-#include <functional>
-
 #include "common/destination.h"
 
 namespace normkern {
@@ -36,8 +34,5 @@ struct NormBackwardArgs {
   Operand grad_copy;               // `grad_rows` again, in another dtype.
   Operand grad_weight, grad_bias;  // Summed over all rows.
 };
-
-// Lends `count` floats of device memory until the call's kernels have run.
-using Workspace = std::function<float*(int64_t count)>;
 
 }  // namespace normkern

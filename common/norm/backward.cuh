@@ -22,8 +22,22 @@ struct ParameterSums {
   }
 };
 
+// The incoming gradient as it lies in memory. An op that is fused after the norm replaces this with
+// its own backward pass: `load` is called one row ahead, and `finish` gives the source.
+struct StoredGradient {
+  template <class Grad, class Row>
+  NORMKERN_DEVICE auto load(const Row& row, const Operand& grad) const {
+    return row.template load<Grad>(grad);
+  }
+
+  template <class Row, class Loaded>
+  NORMKERN_DEVICE const Loaded& finish(const Row&, const Loaded& loaded) const {
+    return loaded;
+  }
+};
+
 // T is the type of the rows and the gate, and Grad that of the incoming gradient.
-template <class Statistics, class T, class Grad, unsigned kFeatures>
+template <class Statistics, class T, class Grad, unsigned kFeatures, class Incoming = StoredGradient>
 struct NormBackward {
   // With four slots, the sums and the next row need all the registers that a thread can have.
   static constexpr int kRegisters = 255;
@@ -34,6 +48,7 @@ struct NormBackward {
   NormBackwardArgs args;
   ParameterSums* sums_on_host = nullptr;
   PartialSums weight_partial = {}, bias_partial = {};
+  Incoming incoming = {};
 
   static bool accepts(const NormBackwardArgs& args) {
     const bool reads_bias = args.grad_bias || (args.gate && args.bias);
@@ -73,7 +88,7 @@ struct NormBackward {
   NORMKERN_DEVICE auto load(const Row& row) const {
     auto rows = row.template load<T>(args.rows);
     auto gate = row.template load<T>(only_with<kFeatures, kGate>(args.gate));
-    auto grad = row.template load<Grad>(args.grad);
+    auto grad = incoming.template load<Grad>(row, args.grad);
     return Inputs<decltype(rows), decltype(grad)>{rows, gate, grad};
   }
 
@@ -119,6 +134,7 @@ struct NormBackward {
     const bool gate_after = kFeatures & kGate && !options.gate_first;
     const auto grad_summed =
         row.template load<T>(only_with<kFeatures, kResidual>(args.grad_summed));
+    const auto& grad = incoming.finish(row, in.grad);
 
     const auto factor = row.hold([&](Slot slot) {
       return kFeatures & kGate ? gate_factor(unpack(in.gate(slot)), options) : Values{};
@@ -127,7 +143,7 @@ struct NormBackward {
       return gate_before ? unpack(in.rows(slot)) * factor(slot) : unpack(in.rows(slot));
     });
     const auto of_affine = row.hold([&](Slot slot) {
-      return gate_after ? unpack(in.grad(slot)) * factor(slot) : unpack(in.grad(slot));
+      return gate_after ? unpack(grad(slot)) * factor(slot) : unpack(grad(slot));
     });
     const auto gradient = Statistics::Gradient::measure(
         row, x, [&](Slot slot) { return of_affine(slot) * w(slot); }, options.eps);
@@ -146,7 +162,7 @@ struct NormBackward {
         row.template writer<T>(args.grad_gate)([&](Slot s) {
           const Values b = kFeatures & kBias ? unpack(bias(s)) : Values{};
           const Values of_factor = gate_before ? of_rows(s) * unpack(in.rows(s))
-                                               : unpack(in.grad(s)) * multiply_add(n(s), w(s), b);
+                                               : unpack(grad(s)) * multiply_add(n(s), w(s), b);
           return of_factor * gate_slope(unpack(in.gate(s)), options);
         });
       }

@@ -71,14 +71,14 @@ bool try_plain_norm(const NormCall& call) {
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
-    using Uneven = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
-    using Light = Warps<2, kBiased ? 64 : 40>;
+    using ForRaggedRows = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
+    using TwoSlots = Warps<2, kBiased ? 64 : 40>;
     using Wide = Bulk<T, kBiased ? 72 : 64>;
     // Four slots would leave these four lanes, and spread each load over twice the cache lines.
     const bool narrow = call.launch.shape.width <= 16 * kChunk;
-    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, Light, Wide>() ||
-           (narrow && call.ragged<Uneven, Store, Lanes<2, kBiased ? 64 : 48>>()) ||
-           call.ragged<Uneven, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
+    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, TwoSlots, Wide>() ||
+           (narrow && call.ragged<ForRaggedRows, Store, Lanes<2, kBiased ? 64 : 48>>()) ||
+           call.ragged<ForRaggedRows, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
            call.aligned<Promoted, Store, Flexible<2>, Bulk<T>>() ||
            try_unusual_bias<Statistics, T>(call) ||
            call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||

@@ -74,7 +74,7 @@ std::vector<Workload> workloads() {
         Workload work{rows, width};
         work.persistent = traits & 1;
         work.reduces = traits & 3;
-        work.light = traits & 4;
+        work.little_arithmetic = traits & 4;
         work.writes_fp32 = traits & 8;
         work.group_width = traits & 16 ? 128 : 1;
         if (width <= kMaxWidth && width % work.group_width == 0) all.push_back(work);

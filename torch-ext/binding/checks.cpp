@@ -14,6 +14,19 @@ bool is_float(const View& view) {
          is_fp32(view);
 }
 
+void check_buffer(const View& view, const View& input, int64_t count) {
+  check_device(view, input);
+  if (view.tensor->numel() != count || !view.tensor->is_contiguous()) {
+    refuse(view.name, "must be contiguous, with " + std::to_string(count) + " elements");
+  }
+}
+
+}  // namespace
+
+void refuse(const char* name, const std::string& problem) {
+  throw std::invalid_argument(name + (" " + problem));
+}
+
 std::string shape_of(const View& view) {
   std::string text = "[";
   for (int64_t dim = 0; dim < view.rank; ++dim) {
@@ -29,19 +42,6 @@ void check_dtype(const View& view, const View& input, Dtypes allowed) {
     if (allowed == Dtypes::kSame) refuse(view.name, "must have the input's dtype");
     if (!is_fp32(view)) refuse(view.name, "must have the input's dtype or float32");
   }
-}
-
-void check_buffer(const View& view, const View& input, int64_t count) {
-  check_device(view, input);
-  if (view.tensor->numel() != count || !view.tensor->is_contiguous()) {
-    refuse(view.name, "must be contiguous, with " + std::to_string(count) + " elements");
-  }
-}
-
-}  // namespace
-
-void refuse(const char* name, const std::string& problem) {
-  throw std::invalid_argument(name + (" " + problem));
 }
 
 void check_rows(const View& input) {
@@ -69,15 +69,20 @@ void check_like(const View& view, const View& input, Dtypes allowed) {
   if (!same) refuse(view.name, "must have shape " + shape_of(input) + ", not " + shape_of(view));
 }
 
+bool broadcasts_over_rows(const View& view, const View& input, int row_rank) {
+  const int64_t leading = view.rank - row_rank, missing = input.rank - 1 - leading;
+  bool fits = leading >= 0 && missing >= 0;
+  for (int64_t dim = 0; fits && dim < leading; ++dim) {
+    fits = view.sizes[dim] == 1 || view.sizes[dim] == input.sizes[dim + missing];
+  }
+  return fits;
+}
+
 void check_parameter(const View& view, const View& input) {
   if (!view) return;
   check_device(view, input);
   check_dtype(view, input, Dtypes::kParameter);
-  bool fits = 1 <= view.rank && view.rank <= input.rank && view.width == input.width;
-  for (int64_t dim = 0; fits && dim < view.rank - 1; ++dim) {
-    fits = view.size(dim) == 1 || view.size(dim) == input.size(dim + input.rank - view.rank);
-  }
-  if (!fits) {
+  if (!broadcasts_over_rows(view, input) || view.width != input.width) {
     refuse(view.name, "must have the input's width and broadcast to its shape " + shape_of(input) +
                           ", not shape " + shape_of(view));
   }

@@ -19,7 +19,13 @@ enum class Dtypes {
   kAnyFloat,
 };
 
+std::string shape_of(const View& view);
+
+// Whether `view`, without its last `row_rank` dimensions, broadcasts to the input's leading ones.
+bool broadcasts_over_rows(const View& view, const View& input, int row_rank = 1);
+
 void check_rows(const View& input);
+void check_dtype(const View& view, const View& input, Dtypes allowed);
 void check_device(const View& view, const View& input);
 void check_like(const View& view, const View& input, Dtypes allowed);
 void check_parameter(const View& view, const View& input);

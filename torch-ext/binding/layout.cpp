@@ -12,6 +12,20 @@ DType dtype_of(const View& view) {
   return view.dtype == aoti_torch_dtype_bfloat16() ? DType::kBFloat16 : DType::kFloat16;
 }
 
+// The leading dimensions that have more than one element, the innermost first.
+Sizes leading_dimensions(const View& input, RowOrder order) {
+  Sizes dims;
+  dims.reserve(input.rank);
+  for (int64_t dim = input.rank - 2; dim >= 0; --dim) {
+    if (input.sizes[dim] == 1) continue;
+    const auto is_outer = [&](int64_t other) {
+      return order == RowOrder::kMemory && input.strides[other] > input.strides[dim];
+    };
+    dims.insert(std::find_if(dims.begin(), dims.end(), is_outer), dim);
+  }
+  return dims;
+}
+
 }  // namespace
 
 Stream Layout::current_stream(int device) {
@@ -20,32 +34,43 @@ Stream Layout::current_stream(int device) {
   return stream;
 }
 
+// torch's allocator hands freed memory only to later work on the same stream.
+Workspace Layout::workspace() {
+  return [this](int64_t count) {
+    borrowed_.push_back(input_.new_tensor({count}, aoti_torch_dtype_float32()));
+    return static_cast<float*>(borrowed_.back().data_ptr());
+  };
+}
+
 Shape Layout::arrange() {
   for (Entry& entry : entries_) {
     const View& view = entry.view;
-    if (view.width > 1 && view.strides[view.rank - 1] != 1) replace(entry, view);
+    if (!entry.table && view.width > 1 && view.strides[view.rank - 1] != 1) {
+      replace(entry, view.shape_with(view.width));
+    }
   }
-  if (const std::optional<Shape> shape = merge_dimensions()) return *shape;
+  if (const std::optional<Shape> shape = merge_dimensions(order_)) return *shape;
 
   for (Entry& entry : entries_) {
     const View& view = entry.view;
-    const bool flat = view.rows() == input_.rows() && view.tensor->is_contiguous();
-    if (!flat && view.rows() > 1) replace(entry, input_);
+    const bool flat = !entry.table && view.rows() == input_.rows() && view.tensor->is_contiguous();
+    if (flat || view.rows() == 1) continue;
+    Sizes shape = input_.shape_with(view.width);
+    if (entry.row_rank == 2) shape.insert(shape.end() - 1, view.sizes[view.rank - 2]);
+    replace(entry, shape);
   }
-  return merge_dimensions().value();
+  return merge_dimensions(RowOrder::kLogical).value();
 }
 
 // Merges each leading dimension into the one inside it wherever every tensor allows that.
 // Gives up if too many remain.
-std::optional<Shape> Layout::merge_dimensions() {
-  int64_t dims[kLeadingDims],
-      sizes[kLeadingDims];  // The innermost of each run, and the run's size.
+std::optional<Shape> Layout::merge_dimensions(RowOrder order) {
+  int64_t dims[kLeadingDims];   // The innermost of each run of merged dimensions.
+  int64_t sizes[kLeadingDims];  // The size of the whole run.
   int count = 0;
-  for (int64_t dim = input_.rank - 2; dim >= 0; --dim) {
-    if (input_.size(dim) == 1) continue;
+  for (const int64_t dim : leading_dimensions(input_, order)) {
     const auto continues_run = [&](const Entry& entry) {
-      return stride_along(entry.view, dim) ==
-             stride_along(entry.view, dims[count - 1]) * sizes[count - 1];
+      return stride_along(entry, dim) == stride_along(entry, dims[count - 1]) * sizes[count - 1];
     };
     if (count > 0 && std::all_of(entries_.begin(), entries_.end(), continues_run)) {
       sizes[count - 1] *= input_.size(dim);
@@ -62,36 +87,42 @@ std::optional<Shape> Layout::merge_dimensions() {
   for (int run = 1; run < count; ++run) {
     shape.periods[run - 1] = sizes[run - 1] * (run == 1 ? 1 : shape.periods[run - 2]);
   }
-  for (const auto& [view, operand, written] : entries_) {
-    *operand = {view.data, shape.width, dtype_of(view)};
-    if (count > 0) operand->stride = stride_along(view, dims[0]);
+  for (const Entry& entry : entries_) {
+    const View& view = entry.view;
+    Operand& operand = *entry.operand = {view.data, static_cast<int>(view.width), dtype_of(view)};
+    if (count > 0) operand.stride = stride_along(entry, dims[0]);
     for (int run = 1; run < count; ++run) {
-      operand->jumps[run - 1] =
-          stride_along(view, dims[run]) - stride_along(view, dims[run - 1]) * sizes[run - 1];
+      operand.jumps[run - 1] =
+          stride_along(entry, dims[run]) - stride_along(entry, dims[run - 1]) * sizes[run - 1];
+    }
+    if (entry.table) {
+      const bool has_heads = entry.row_rank == 2 && view.sizes[view.rank - 2] > 1;
+      entry.table->head_stride = has_heads ? view.strides[view.rank - 2] : 0;
+      entry.table->column_stride = view.strides[view.rank - 1];
     }
   }
   return shape;
 }
 
 // In bytes, along a dimension of the input.
-int64_t Layout::stride_along(const View& view, int64_t dim) const {
-  const int64_t own = dim - (input_.rank - view.rank);
-  return own < 0 || view.sizes[own] == 1 ? 0 : view.stride_bytes(own);
+int64_t Layout::stride_along(const Entry& entry, int64_t dim) const {
+  const int64_t own = dim - (input_.rank - 1 - entry.leading_rank());
+  return own < 0 || entry.view.sizes[own] == 1 ? 0 : entry.view.stride_bytes(own);
 }
 
-void Layout::replace(Entry& entry, const View& shape) {
+void Layout::replace(Entry& entry, const Sizes& shape) {
   const View& view = entry.view;
   Tensor whole = *view.tensor;
-  StandIn& stand_in = stand_ins_.emplace_back(
-      StandIn{torch::stable::narrow(whole, -1, view.first_column, view.width),
-              view.new_tensor(shape.rank, shape.sizes, shape.width, view.dtype), entry.written});
-  if (!entry.written) torch::stable::copy_(stand_in.dense, stand_in.original);
-  entry.view = View(view.name, stand_in.dense);
+  DenseCopy& copy = copies_.emplace_back(
+      DenseCopy{torch::stable::narrow(whole, -1, view.first_column, view.width),
+                view.new_tensor(shape, view.dtype), entry.written});
+  if (!entry.written) torch::stable::copy_(copy.dense, copy.original);
+  entry.view = View(view.name, copy.dense);
 }
 
 void Layout::copy_back() {
-  for (StandIn& stand_in : stand_ins_) {
-    if (stand_in.written) torch::stable::copy_(stand_in.original, stand_in.dense);
+  for (DenseCopy& copy : copies_) {
+    if (copy.written) torch::stable::copy_(copy.original, copy.dense);
   }
 }
 

@@ -11,14 +11,28 @@
 
 namespace normkern {
 
+// The order in which rows are numbered. Buffers that a kernel indexes by row need the logical one.
+enum class RowOrder { kLogical, kMemory };
+
 class Layout {
  public:
   // `input` has the shape that all tensors broadcast to.
-  explicit Layout(const View& input) : input_(input) { entries_.reserve(kUsualEntries); }
+  explicit Layout(const View& input, RowOrder order = RowOrder::kLogical)
+      : input_(input), order_(order) {
+    entries_.reserve(kUsualEntries);
+  }
 
   // `operand` is filled in before the launch.
-  void read(const View& view, Operand& operand) { add(view, operand, false); }
-  void write(const View& view, Operand& operand) { add(view, operand, true); }
+  void read(const View& view, Operand& operand) { add({view, &operand}); }
+  void write(const View& view, Operand& operand) { add({view, &operand, /*written=*/true}); }
+
+  // The last `row_rank` dimensions of `view`, one or two, belong to each row.
+  void read(const View& view, Table& table, int row_rank) {
+    add({view, &table.rows, /*written=*/false, &table, row_rank});
+  }
+
+  // Lends device memory until the call's kernels have run.
+  Workspace workspace();
 
   // Calls `launch(shape, stream)` on the input's device, unless there are no rows.
   template <class Launch>
@@ -36,30 +50,36 @@ class Layout {
   struct Entry {
     View view;
     Operand* operand;
-    bool written;
+    bool written = false;
+    Table* table = nullptr;
+    int row_rank = 1;
+
+    int64_t leading_rank() const { return view.rank - row_rank; }
   };
 
   // A contiguous tensor that takes the place of one whose layout the kernels cannot address.
-  struct StandIn {
+  struct DenseCopy {
     Tensor original, dense;
     bool written;
   };
 
   static Stream current_stream(int device);
 
-  void add(const View& view, Operand& operand, bool written) {
-    if (view) entries_.push_back({view, &operand, written});
+  void add(const Entry& entry) {
+    if (entry.view) entries_.push_back(entry);
   }
 
   Shape arrange();
-  std::optional<Shape> merge_dimensions();
-  int64_t stride_along(const View& view, int64_t dim) const;
-  void replace(Entry& entry, const View& shape);
+  std::optional<Shape> merge_dimensions(RowOrder order);
+  int64_t stride_along(const Entry& entry, int64_t dim) const;
+  void replace(Entry& entry, const Sizes& shape);
   void copy_back();
 
   const View input_;
+  const RowOrder order_;
   std::vector<Entry> entries_;
-  std::list<StandIn> stand_ins_;  // A list, because views point into it.
+  std::list<DenseCopy> copies_;  // A list, because views point into it.
+  std::vector<Tensor> borrowed_;
 };
 
 }  // namespace normkern

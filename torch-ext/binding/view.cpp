@@ -1,7 +1,8 @@
 #include "torch-ext/binding/view.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
-#include <vector>
 
 namespace normkern {
 
@@ -21,31 +22,44 @@ int64_t View::rows() const {
   return count;
 }
 
+Sizes View::shape_with(int64_t last) const {
+  Sizes shape(sizes, sizes + rank);
+  shape.back() = last;
+  return shape;
+}
+
 View View::half(int index) const {
   View part = *this;
-  if (!part) return part;
+  if (!part || rank == 0) return part;
   part.width = width / 2;
   part.first_column = index * part.width;
   part.data += part.first_column * stride_bytes(rank - 1);
   return part;
 }
 
-Tensor View::new_tensor(int64_t dims, const int64_t* shape, int64_t last, int32_t type) const {
-  std::vector<int64_t> sizes_and_strides(2 * dims);
-  int64_t* const new_sizes = sizes_and_strides.data();
-  int64_t* const new_strides = new_sizes + dims;
-  int64_t stride = 1;
-  for (int64_t dim = dims - 1; dim >= 0; --dim) {
-    new_sizes[dim] = dim == dims - 1 ? last : shape[dim];
-    new_strides[dim] = stride;
-    stride *= std::max<int64_t>(new_sizes[dim], 1);
+Tensor View::new_tensor(const Sizes& shape, int32_t type, const int64_t* new_strides) const {
+  Sizes contiguous(shape.size(), 1);
+  for (size_t dim = shape.size() - 1; dim > 0; --dim) {
+    contiguous[dim - 1] = contiguous[dim] * std::max<int64_t>(shape[dim], 1);
   }
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor->get(), &device_type));
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(dims, new_sizes, new_strides, type, device_type,
-                                                  tensor->get_device_index(), &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      shape.size(), shape.data(), new_strides ? new_strides : contiguous.data(), type, device_type,
+      tensor->get_device_index(), &handle));
   return Tensor(handle);
+}
+
+OptionalTensor View::new_like_if(bool wanted) const {
+  return wanted && tensor ? OptionalTensor(new_like()) : std::nullopt;
+}
+
+Tensor View::new_like(int32_t type, bool keeps_layout) const {
+  if (!keeps_layout || tensor->is_contiguous()) return new_tensor(shape_with(width), type);
+  // The stable ABI's empty_like takes no dtype.
+  const Tensor same = torch::stable::empty_like(*tensor);
+  return type == dtype ? same : new_tensor(shape_with(width), type, View(name, same).strides);
 }
 
 }  // namespace normkern

@@ -4,11 +4,13 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <vector>
 
 namespace normkern {
 
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Sizes = std::vector<int64_t>;
 
 struct View {
   const char* name;
@@ -23,6 +25,7 @@ struct View {
   int32_t dtype = 0;
   int64_t element_bytes = 0;
 
+  explicit View(const char* name) : name(name) {}
   View(const char* name, const Tensor& tensor);
   View(const char* name, const OptionalTensor& tensor) : name(name) {
     if (tensor) *this = View(name, *tensor);
@@ -34,14 +37,19 @@ struct View {
   int64_t stride_bytes(int64_t dim) const { return strides[dim] * element_bytes; }
   int64_t rows() const;
 
+  // The sizes of the leading dimensions, and then `last`.
+  Sizes shape_with(int64_t last) const;
+
   // Part `index` of the last dimension's two halves.
   View half(int index) const;
 
-  // A contiguous tensor of this shape, dtype and device.
-  Tensor new_like() const { return new_tensor(rank, sizes, width, dtype); }
+  // New tensors on this device. They are contiguous unless `new_strides` are given.
+  Tensor new_tensor(const Sizes& shape, int32_t type, const int64_t* new_strides = nullptr) const;
+  Tensor new_like() const { return new_tensor(shape_with(width), dtype); }
+  OptionalTensor new_like_if(bool wanted) const;
 
-  // A contiguous tensor on this device. `last` replaces the last of `shape`.
-  Tensor new_tensor(int64_t dims, const int64_t* shape, int64_t last, int32_t type) const;
+  // With `keeps_layout` its dimensions lie in memory in this one's order, as in `empty_like`.
+  Tensor new_like(int32_t type, bool keeps_layout) const;
 };
 
 }  // namespace normkern
