@@ -5,24 +5,15 @@ Every scale, given or returned, multiplies on the way back.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _options
-from ._options import Encoding
-from ._reference.swizzle import round_up, swizzled_shape
-
-
-class Buffer(NamedTuple):
-    """One tensor of a result, before it is allocated."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    column_major: bool = False
+from ._operators import checks
+from .ops.quantize import encoding
+from .ops.quantize.encoding import Packed
 
 
 class Format:
@@ -39,11 +30,8 @@ class Format:
     def __hash__(self) -> int:
         return hash((type(self), *_values(self)))
 
-    def _encoding(self) -> Encoding:
-        raise NotImplementedError
-
-    def _buffers(self, leading: tuple[int, ...], width: int) -> dict[str, Buffer]:
-        """What a producer writes for rows of `width`, by the name of its field in `Quantized`."""
+    def _pack(self) -> Packed:
+        """The last arguments of a producer's operator."""
         raise NotImplementedError
 
 
@@ -73,22 +61,14 @@ class FP8(Format):
         if not isinstance(self.pad_rows_to, int) or self.pad_rows_to < 1:
             raise ValueError(f"pad_rows_to must be a positive integer, not {self.pad_rows_to!r}")
 
-    def _encoding(self) -> Encoding:
-        if self.scale is not None:
-            return Encoding(_options.FP8_STATIC, given_scale=self.scale)
-        scheme = _options.FP8_GROUPS if self.group_size else _options.FP8_ROWS
-        return Encoding(scheme, group_size=self.group_size or 0, power_of_two=self.power_of_two)
-
-    def _buffers(self, leading: tuple[int, ...], width: int) -> dict[str, Buffer]:
-        if self.pad_rows_to > 1:
-            leading = (round_up(math.prod(leading), self.pad_rows_to),)
-        buffers = {"data": Buffer((*leading, width), torch.float8_e4m3fn)}
+    def _pack(self) -> Packed:
+        bits = self.pad_rows_to << encoding.PADDING_SHIFT | encoding.POWER_OF_TWO * bool(self.power_of_two)
         if self.group_size:
-            shape = (*leading, _count_blocks(width, self.group_size))
-            buffers["scale"] = Buffer(shape, torch.float32, self.scale_layout == "column")
-        elif self.scale is None:
-            buffers["scale"] = Buffer((*leading, 1), torch.float32)
-        return buffers
+            bits |= encoding.FP8_GROUPS | int(self.group_size) << encoding.GROUP_SHIFT
+            bits |= encoding.COLUMN_MAJOR * (self.scale_layout == "column")
+        else:
+            bits |= encoding.FP8_ROWS if self.scale is None else encoding.FP8_STATIC
+        return self.scale, bits, 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,22 +85,12 @@ class NVFP4(Format):
 
     def __post_init__(self) -> None:
         _check_given_scale(self.scale)
+        checks.number("divisor", self.divisor)
         if not 1.0 <= self.divisor < 1e38:
             raise ValueError(f"divisor must be finite and at least 1, not {self.divisor!r}")
 
-    def _encoding(self) -> Encoding:
-        return Encoding(
-            _options.NVFP4_BLOCKS, self.scale, divisor=float(self.divisor), swizzled=self.swizzled
-        )
-
-    def _buffers(self, leading: tuple[int, ...], width: int) -> dict[str, Buffer]:
-        buffers = {
-            "data": Buffer((*leading, width // 2), torch.uint8),
-            "block_scale": _block_scales(leading, width, 16, torch.float8_e4m3fn, self.swizzled),
-        }
-        if self.scale is None:
-            buffers["scale"] = Buffer((*leading, 1), torch.float32)
-        return buffers
+    def _pack(self) -> Packed:
+        return self.scale, _blocks(encoding.NVFP4_BLOCKS, 16, self.swizzled), float(self.divisor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,14 +99,8 @@ class MXFP8(Format):
 
     swizzled: bool = False
 
-    def _encoding(self) -> Encoding:
-        return Encoding(_options.MXFP8_BLOCKS, swizzled=self.swizzled)
-
-    def _buffers(self, leading: tuple[int, ...], width: int) -> dict[str, Buffer]:
-        return {
-            "data": Buffer((*leading, width), torch.float8_e4m3fn),
-            "block_scale": _block_scales(leading, width, 32, torch.float8_e8m0fnu, self.swizzled),
-        }
+    def _pack(self) -> Packed:
+        return None, _blocks(encoding.MXFP8_BLOCKS, 32, self.swizzled), 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,14 +109,12 @@ class MXFP4(Format):
 
     swizzled: bool = False
 
-    def _encoding(self) -> Encoding:
-        return Encoding(_options.MXFP4_BLOCKS, swizzled=self.swizzled)
+    def _pack(self) -> Packed:
+        return None, _blocks(encoding.MXFP4_BLOCKS, 32, self.swizzled), 1.0
 
-    def _buffers(self, leading: tuple[int, ...], width: int) -> dict[str, Buffer]:
-        return {
-            "data": Buffer((*leading, width // 2), torch.uint8),
-            "block_scale": _block_scales(leading, width, 32, torch.float8_e8m0fnu, self.swizzled),
-        }
+
+def _blocks(scheme: int, width: int, swizzled: bool) -> int:
+    return scheme | width << encoding.GROUP_SHIFT | encoding.SWIZZLED * bool(swizzled)
 
 
 def _values(format: Any) -> list[object]:
@@ -167,21 +129,8 @@ def _same(a: object, b: object) -> bool:
 def _check_given_scale(scale: object) -> None:
     if isinstance(scale, (int, float)):
         raise ValueError("scale must be a float32 tensor on the input's device, not a number")
+    checks.optional("scale", scale)
     if isinstance(scale, Tensor) and (scale.dtype != torch.float32 or scale.numel() != 1):
         raise ValueError(
             f"scale must hold one float32 element, not {scale.dtype} of shape {list(scale.shape)}"
         )
-
-
-def _count_blocks(width: int, block: int) -> int:
-    if width % block != 0:
-        raise ValueError(f"input has width {width}, but the format needs a multiple of {block}")
-    return width // block
-
-
-def _block_scales(
-    leading: tuple[int, ...], width: int, block: int, dtype: torch.dtype, swizzled: bool
-) -> Buffer:
-    blocks = _count_blocks(width, block)
-    shape = swizzled_shape(math.prod(leading), blocks) if swizzled else (*leading, blocks)
-    return Buffer(shape, dtype)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._reference import elements
-from ._reference.swizzle import unswizzle
 from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
+from .ops.quantize import elements
+from .ops.quantize.encoding import Encoding
+from .ops.quantize.swizzle import unswizzle
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +41,15 @@ class Quantized:
         """`data * block_scale * scale`, computed in fp32 by PyTorch."""
         values = elements.decode(self.data)
         *leading, width = values.shape
+        encoding = Encoding.unpack(*self.format._pack())
         if self.block_scale is not None:
             scales = elements.decode(self.block_scale)
-            if self.format._encoding().swizzled:
-                blocks = width // (16 if isinstance(self.format, NVFP4) else 32)
+            if encoding.swizzled:
+                blocks = width // encoding.group_size
                 scales = unswizzle(scales, math.prod(leading), blocks).reshape(*leading, blocks)
             values = _scale_groups(values, scales)
         if self.scale is not None:
-            given = self.format._encoding().given_scale is not None
+            given = encoding.given_scale is not None
             values = _scale_groups(values, self.scale.reshape(1) if given else self.scale)
         return values.to(dtype)
 

@@ -1,1 +1,5 @@
-"""The torch operators behind the public functions: schemas, checks, CPU paths and gradients."""
+"""What every op family shares: defining operators, routing their calls, and checking arguments."""
+
+from .library import Gradient, define
+
+__all__ = ["Gradient", "define"]

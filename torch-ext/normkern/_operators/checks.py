@@ -5,23 +5,59 @@ Eager CUDA calls cannot afford most of these in Python, so torch-ext/binding/ re
 
 from __future__ import annotations
 
-from typing import Optional
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from .._effects import needs_gradient
-from .overlap import check_writes
+from .overlap import Named, check_writes
+
+Choice = TypeVar("Choice")
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_WIDTH = 2**24
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
-Named = dict[str, Optional[Tensor]]
+
+def choose(name: str, value: Any, choices: Mapping[Any, Choice]) -> Choice:
+    """What `choices` has for `value`, which the caller passed as the argument `name`."""
+    try:
+        return choices[value]
+    except (KeyError, TypeError):
+        raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}") from None
 
 
-def required(name: str, tensor: object) -> None:
+def argument_types(operator: OpOverload, args: Sequence[Any]) -> None:
+    """Each argument is of the kind that the operator's schema gives under its name."""
+    for argument, value in zip(operator._schema.arguments, args):
+        name, kind = argument.name, str(argument.type)
+        if kind == "Tensor":
+            required(name, value)
+        elif kind == "Optional[Tensor]":
+            optional(name, value)
+        elif kind == "float":
+            number(name, value)
+
+
+def required(name: str, tensor: object, takes: str = "a tensor") -> None:
     if not isinstance(tensor, Tensor):
-        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        raise ValueError(f"{name} must be {takes}, not {type(tensor).__name__}") from None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = "nested" if tensor.is_nested else tensor.dtype if tensor.is_quantized else None
+        raise ValueError(f"{name} must be a dense tensor, not {kind or tensor.layout}") from None
+
+
+def optional(name: str, tensor: object) -> None:
+    if tensor is not None:
+        required(name, tensor, "a tensor or None")
+
+
+def number(name: str, value: object) -> None:
+    if not isinstance(value, (Real, torch.SymFloat, torch.SymInt)):
+        raise ValueError(f"{name} must be a number, not {type(value).__name__}") from None
 
 
 def has_dtype(name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
@@ -62,66 +98,39 @@ def parameter_dtypes(input: Tensor) -> tuple[torch.dtype, ...]:
     return FLOATS if input.dtype == torch.float32 else (input.dtype, torch.float32)
 
 
+def broadcasts_over_rows(tensor: Tensor, input: Tensor) -> bool:
+    """Whether `tensor` has a row for each row of `input`, once it is broadcast."""
+    sizes = zip(reversed(tensor.shape[:-1]), reversed(input.shape[:-1]))
+    return 1 <= tensor.dim() <= input.dim() and all(n == full or n == 1 for n, full in sizes)
+
+
 def parameter(name: str, tensor: Tensor | None, input: Tensor) -> None:
     """A tensor that broadcasts over the leading dimensions of `input`."""
     if tensor is None:
         return
     has_device(name, tensor, input.device)
     has_dtype(name, tensor, *parameter_dtypes(input))
-    sizes = zip(reversed(tensor.shape), reversed(input.shape))
-    if not (
-        1 <= tensor.dim() <= input.dim()
-        and tensor.shape[-1] == input.shape[-1]
-        and all(size == full or size == 1 for size, full in sizes)
-    ):
+    if not (broadcasts_over_rows(tensor, input) and tensor.shape[-1] == input.shape[-1]):
         raise ValueError(
             f"{name} must have the input's width and broadcast to its shape {list(input.shape)}, "
             f"not shape {list(tensor.shape)}"
         )
 
 
-def result_dtype(input: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    if out_dtype is None:
-        return input.dtype
-    if out_dtype not in FLOATS:
-        raise ValueError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype}")
-    return out_dtype
-
-
-def gated_shape(input: Tensor, up: Tensor | None) -> tuple[int, ...]:
-    """The shape of a gated activation's result."""
-    if up is not None or input.dim() == 0:
-        return tuple(input.shape)
-    if input.shape[-1] % 2 != 0:
-        raise ValueError(f"input must have an even width without up, not {input.shape[-1]}")
-    return (*input.shape[:-1], input.shape[-1] // 2)
-
-
-def gate_and_up(input: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
-    has_dtype("input", input, *FLOATS)
-    shape = gated_shape(input, up)
-    has_rows(shape)
-    if up is None:
-        return input[..., : shape[-1]], input[..., shape[-1] :]
-    like("up", up, input, input.dtype)
-    return input, up
-
-
-def before_copy(outputs: Named, input: Tensor, others: Named, rowwise: Named | None = None) -> None:
-    """What an operator would check of outputs that are filled by `copy_` instead."""
+def before_copy(outputs: Named, replaceable: Named, others: Named) -> None:
+    """`check_writes`, for outputs that `copy_` is to fill in place of a kernel."""
     for name, output in outputs.items():
-        if output is not None:
-            like(name, output, input, output.dtype)
-    # Neither a trace nor a meta tensor has addresses to compare.
-    if not torch.compiler.is_compiling() and not input.is_meta:
-        check_writes(outputs, {"input": input, **(rowwise or {})}, others)
-        for name, output in outputs.items():
-            _not_a_leaf(name, output)
+        # `copy_` would refuse a leaf too, but only after an earlier output had been written.
+        if output is not None and output.requires_grad and torch.is_grad_enabled():
+            base = output if output._base is None else output._base
+            if base.is_leaf:
+                message = f"{name} is a leaf that requires a gradient, and cannot be written"
+                raise RuntimeError(message)
+    tensors = [t for group in (outputs, replaceable, others) for t in group.values()]
+    # The tensors of a trace have no addresses to compare.
+    if not torch.compiler.is_dynamo_compiling() and all(map(_has_addresses, tensors)):
+        check_writes(outputs, replaceable, others)
 
 
-def _not_a_leaf(name: str, tensor: Tensor | None) -> None:
-    """`copy_` would refuse it too, but only after an earlier output had been written."""
-    if tensor is not None and needs_gradient(tensor):
-        base = tensor if tensor._base is None else tensor._base
-        if base.is_leaf:
-            raise RuntimeError(f"{name} is a leaf that requires a gradient, and cannot be written")
+def _has_addresses(tensor: Tensor | None) -> bool:
+    return tensor is None or (type(tensor) in PLAIN_TENSORS and not tensor.is_meta)

@@ -1,89 +1,119 @@
-"""Registers operators. The compiled library adds their CUDA kernels under the same names."""
+"""Defines operators. A family's compiled library adds their CUDA kernels under the same names."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, NamedTuple
 
 import torch
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function
+from torch import Tensor
+from torch._ops import OpOverload
 
 from .._ops import add_op_namespace_prefix, ops
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from .checks import argument_types
+from .routing import Function, autograd_kernel, router
 
 _library = torch.library.Library(add_op_namespace_prefix("").rstrip(":"), "FRAGMENT")
 
 
-def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Makes an operator that runs a kernel on CUDA tensors and the decorated function on others.
+class Gradient(NamedTuple):
+    """The two halves of an `autograd.Function`. `save` takes the context, arguments and result."""
 
-    The operator knows nothing of autograd, whose dispatch would cost more than a small launch.
+    save: Function
+    backward: Function
+
+
+def define(
+    family: str,
+    schema: str,
+    *,
+    cpu: Function,
+    fake: Function,
+    gradient: Gradient | Function | None,
+) -> Function:
+    """Defines an operator, and returns the function that routes its calls.
+
+    Args:
+        family: the table in build.toml that has the operator's kernel.
+        cpu: computes it in plain PyTorch, for tensors that are not on a GPU.
+        fake: checks the arguments and allocates the results.
+        gradient: a `Gradient`; or a function that does the operator's work with differentiable
+            calls, and runs in its place when a gradient is needed; or None if it has no gradient.
     """
+    name, _, signature = schema.partition("(")
+    # An identical copy of the package shares our namespace, and may have come first.
+    is_new = not hasattr(ops, name)
+    names = (name, f"{name}.direct")
+    if is_new:
+        for overload in names:
+            _library.define(f"{overload}({signature}", tags=(torch.Tag.pt2_compliant_tag,))
+    default, direct = getattr(ops, name).default, getattr(ops, name).direct
 
-    def register(portable: Function) -> Function:
-        name = portable.__name__
+    with_gradient = _applying(name, gradient) if isinstance(gradient, Gradient) else gradient
+    if is_new:
+        for overload, operator in zip(names, (default, direct)):
+            _library.impl(overload, _fallback(family, operator, cpu), "CompositeExplicitAutograd")
+            torch.library.register_fake(add_op_namespace_prefix(overload), fake, lib=_library)
+            if with_gradient is not None and operator is default:
+                kernel = autograd_kernel(default, with_gradient)
+                _library.impl(overload, kernel, "Autograd", with_keyset=True)
+            else:
+                _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
+            if name.endswith("_backward"):
+                # A batch of gradients, as for a Jacobian, takes the formulas in PyTorch's own ops.
+                for key in ("Batched", "FuncTorchBatchedDecomposition"):
+                    _library.impl(overload, with_gradient, key)
 
-        def without_kernel(*args: Any) -> Any:
-            if not any(isinstance(arg, torch.Tensor) and arg.is_cuda for arg in args):
-                with torch.no_grad():  # As a kernel leaves no trace in autograd.
-                    return portable(*args)
-            _load_kernel(name)
-            return getattr(ops, name).default(*args)
-
-        if _define(name, schema, without_kernel, fake):
-            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        return cast(Function, getattr(ops, name).default)
-
-    return register
-
-
-def differentiable_op(
-    schema: str, setup_context: Callable[..., None], backward: Callable[..., Any]
-) -> Callable[[Function], Function]:
-    """Makes an operator with a gradient from a function that only allocates and calls operators."""
-
-    def register(forward: Function) -> Function:
-        name = forward.__name__
-        if _define(name, schema, forward, fake=forward):
-            torch.library.register_autograd(
-                add_op_namespace_prefix(name), backward, setup_context=setup_context, lib=_library
-            )
-        return cast(Function, getattr(ops, name).default)
-
-    return register
+    route = _routes[name] = router(default, direct, with_gradient)
+    return _marking_writes(route, default) if default._schema.is_mutable else route
 
 
-def direct(op: Function) -> Function:
-    """The same operator, a microsecond sooner. Only for calls that `may_skip_python`.
-
-    It skips Python's layer around the dispatcher, and with it `__torch_function__`.
-    """
-    call, handle = getattr(torch._C, "_dispatch_call_boxed", None), getattr(op, "_handle", None)
-    return op if call is None or handle is None else cast(Function, partial(call, handle))
+_routes: dict[str, Function] = {}
 
 
-def may_skip_python(*tensors: torch.Tensor | None) -> bool:
-    """False if dynamo, a tensor subclass or a mode must see the call."""
-    return not (is_dynamo_compiling() or has_torch_function(tensors))
+def _fallback(family: str, operator: OpOverload, cpu: Function) -> Function:
+    """What the dispatcher calls when it has no kernel for the arguments."""
+
+    def fallback(*args: Any) -> Any:
+        argument_types(operator, args)
+        if not any(isinstance(arg, Tensor) and arg.is_cuda for arg in args):
+            with torch.no_grad():  # A kernel leaves no trace in autograd either.
+                return cpu(*args)
+        # Loading here keeps the build out of import, and out of any trace. A prebuilt binary has
+        # registered its kernels at import.
+        if not operator.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
+            from .._jit import load_kernels
+
+            load_kernels(family)
+        if not operator.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
+            raise RuntimeError(f"the compiled normkern library has no kernel for {operator}")
+        return operator._op_dk(torch.DispatchKey.CUDA, *args)
+
+    return fallback
 
 
-def _define(name: str, schema: str, body: Callable[..., Any], fake: Callable[..., Any]) -> bool:
-    """False if an identical copy of the package, which shares our namespace, came first."""
-    if hasattr(ops, name):
-        return False
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, body, "CompositeExplicitAutograd")
-    torch.library.register_fake(add_op_namespace_prefix(name), fake, lib=_library)
-    return True
+def _applying(name: str, gradient: Gradient) -> Function:
+    """Runs the operator `name` inside an `autograd.Function`."""
+    save = gradient.save
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = _routes[name](*args)
+        save(ctx, args, result)
+        return result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.backward)}
+    function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # Function.apply spends microseconds on torch.func, which the router has already ruled out.
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 
 
-def _load_kernel(name: str) -> None:
-    # Loading from inside an operator keeps the build out of import, and out of any trace.
-    # A prebuilt binary is loaded at import and never gets here.
-    from .._jit import load_kernels
+def _marking_writes(route: Function, operator: OpOverload) -> Function:
+    """Bumps version counters, so that a backward pass notices if a tensor it saved has changed."""
+    written = tuple(i for i, argument in enumerate(operator._schema.arguments) if argument.is_write)
 
-    load_kernels()
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(add_op_namespace_prefix(name), "CUDA"):
-        raise RuntimeError(f"the compiled normkern library has no kernel for {name}")
+    def route_and_mark(*args: Any) -> None:
+        route(*args)
+        # A trace learns of the write from the operator's schema.
+        if not torch.compiler.is_compiling():
+            torch._C._increment_version([args[i] for i in written if args[i] is not None])
+
+    return route_and_mark

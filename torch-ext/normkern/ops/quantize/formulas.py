@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _options
-from .._options import Encoding
 from .elements import decode_e8m0, encode_e2m1, encode_e4m3, encode_e4m3fnuz
+from .encoding import MXFP4_BLOCKS, MXFP8_BLOCKS, NVFP4_BLOCKS, Encoding
 from .swizzle import swizzle
 
 _FLOAT32 = torch.finfo(torch.float32)
+# Under a smaller scale, NVFP4's 1 / (scale * block scale) could overflow.
+_SMALLEST_NVFP4_SCALE = 2.0**-117
 
 
 class _Encoded(NamedTuple):
@@ -26,15 +27,16 @@ def encode_into(
 ) -> None:
     """Quantises `rows` into the buffers, and zeroes their padding."""
     y = rows.float().reshape(-1, rows.shape[-1])
-    if encoding.scheme == _options.NVFP4_BLOCKS:
+    if encoding.scheme == NVFP4_BLOCKS:
         encoded = _nvfp4(y, encoding)
-    elif encoding.scheme in (_options.MXFP8_BLOCKS, _options.MXFP4_BLOCKS):
-        encoded = _mx(y, four_bits=encoding.scheme == _options.MXFP4_BLOCKS)
+    elif encoding.scheme in (MXFP8_BLOCKS, MXFP4_BLOCKS):
+        encoded = _mx(y, four_bits=encoding.scheme == MXFP4_BLOCKS)
     elif encoding.given_scale is None:
         encoded = _dynamic_fp8(y, encoding)
     else:
         encode = encode_e4m3fnuz if data.dtype == torch.float8_e4m3fnuz else encode_e4m3
-        encoded = _Encoded(encode(y * encoding.given_scale.reshape(1).reciprocal()))
+        y, given = _magnify(y, encoding.given_scale.reshape(1), _FLOAT32.tiny)
+        encoded = _Encoded(encode(y * given.reciprocal()))
 
     _fill(data.view(torch.uint8), encoded.data.flatten(1))
     if scale is not None and encoded.scale is not None:
@@ -59,8 +61,15 @@ def _amax(groups: Tensor) -> Tensor:
     return groups.abs().amax(-1, keepdim=True).clamp(max=_FLOAT32.max)
 
 
+def _magnify(y: Tensor, scale: Tensor, smallest: float) -> tuple[Tensor, Tensor]:
+    """Enlarges the rows and their scale alike, if the scale is too small to have a reciprocal."""
+    is_tiny = scale.abs() < smallest
+    larger = (scale.abs() * 2.0**64).clamp(min=_SMALLEST_NVFP4_SCALE).copysign(scale)
+    return torch.where(is_tiny, y * 2.0**64, y), torch.where(is_tiny, larger, scale)
+
+
 def _dynamic_fp8(y: Tensor, encoding: Encoding) -> _Encoded:
-    groups = _split(y, encoding.group_size or y.shape[1])
+    groups = _split(y, encoding.group_size if encoding.group_size > 1 else y.shape[1])
     scale = (_amax(groups) / 448).clamp(min=_FLOAT32.tiny)
     if encoding.power_of_two:
         powers = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -71,10 +80,10 @@ def _dynamic_fp8(y: Tensor, encoding: Encoding) -> _Encoded:
 def _nvfp4(y: Tensor, encoding: Encoding) -> _Encoded:
     blocks = _split(y, 16)
     if encoding.given_scale is None:
-        # The floor keeps 1 / (scale * block scale) finite.
-        scale = (_amax(y.unsqueeze(1)) / encoding.divisor).clamp(min=2.0**-117)
+        scale = (_amax(y.unsqueeze(1)) / encoding.divisor).clamp(min=_SMALLEST_NVFP4_SCALE)
     else:
-        scale = encoding.given_scale.reshape(1, 1, 1)
+        given = encoding.given_scale.reshape(1, 1, 1)
+        blocks, scale = _magnify(blocks, given, _SMALLEST_NVFP4_SCALE)
     codes = encode_e4m3(_amax(blocks) / 6 / scale)
     stored = codes.view(torch.float8_e4m3fn).float()
     data = encode_e2m1(blocks * (scale.reciprocal() / stored))

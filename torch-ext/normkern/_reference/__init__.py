@@ -1,1 +1,0 @@
-"""The ops in plain PyTorch: the CPU path, and a statement of what the kernels compute."""

@@ -1,0 +1,157 @@
+"""The operators that RMSNorm and LayerNorm each have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._operators import Gradient, checks, define
+from ..._operators.overlap import check_writes
+from . import formulas
+from .gradients import NormGradients
+from .options import SCHEMA, NormOptions, Packed
+
+_PARAMETERS = "Tensor input, Tensor? weight, Tensor? bias"
+
+
+def check_inputs(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    input_scale: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+) -> None:
+    checks.rows(input)
+    checks.parameter("weight", weight, input)
+    checks.parameter("bias", bias, input)
+    checks.like("residual", residual, input, input.dtype, torch.float32)
+    checks.parameter("input_scale", input_scale, input)
+    checks.like("gate", gate, input, *checks.parameter_dtypes(input))
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, not {eps}")
+
+
+class NormOperators:
+    """Three operators, which all end with `NormOptions.pack()`.
+
+    `norm` and `add_norm` return new tensors. `norm_out` fills the caller's, for every form of norm.
+    """
+
+    def __init__(self, family: str, *, centered: bool) -> None:
+        self.centered = centered
+        self.gradients = gradients = NormGradients(family, self)
+        self.norm = define(
+            family,
+            f"{family}({_PARAMETERS}, Tensor? gate, {SCHEMA}) -> Tensor",
+            cpu=self._norm,
+            fake=self._allocate_norm,
+            gradient=Gradient(gradients.save_norm, gradients.of_norm),
+        )
+        self.add_norm = define(
+            family,
+            f"add_{family}({_PARAMETERS}, Tensor residual, Tensor? input_scale, {SCHEMA})"
+            " -> (Tensor, Tensor)",
+            cpu=self._add_norm,
+            fake=self._allocate_add_norm,
+            gradient=Gradient(gradients.save_add_norm, gradients.of_add_norm),
+        )
+        self.norm_out = define(
+            family,
+            f"{family}_out(Tensor(a!) out, Tensor(b!)? summed, {_PARAMETERS}, Tensor? residual,"
+            f" Tensor? input_scale, {SCHEMA}) -> ()",
+            cpu=self._norm_out,
+            fake=self._check_norm_out,
+            gradient=self._compute_and_copy,
+        )
+
+    def add_norm_in_place(
+        self,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor,
+        input_scale: Tensor | None,
+        packed: Packed,
+        out_dtype: torch.dtype | None,
+    ) -> tuple[Tensor, Tensor]:
+        checks.required("input", input)
+        checks.required("residual", residual)
+        if out_dtype not in (None, input.dtype):
+            raise ValueError(f"out_dtype must be the input's dtype under inplace, not {out_dtype}")
+        self.norm_out(input, residual, input, weight, bias, residual, input_scale, *packed)
+        return input, residual
+
+    def options(self, *packed: Any) -> NormOptions:
+        return NormOptions.unpack(self.centered, *packed)
+
+    def _allocate_norm(
+        self, input: Tensor, weight: Any, bias: Any, gate: Tensor | None, *packed: Any
+    ) -> Tensor:
+        options = self.options(*packed)
+        check_inputs(input, weight, bias, None, None, gate, options.eps)
+        return _new_result(input, options.out_dtype, options)
+
+    def _norm(self, input: Tensor, weight: Any, bias: Any, gate: Any, *packed: Any) -> Tensor:
+        out = self._allocate_norm(input, weight, bias, gate, *packed)
+        normed, _ = formulas.norm(input, weight, bias, gate, self.options(*packed), input.dtype)
+        return out.copy_(normed)
+
+    def _allocate_add_norm(
+        self, input: Tensor, weight: Any, bias: Any, residual: Tensor, scale: Any, *packed: Any
+    ) -> tuple[Tensor, Tensor]:
+        options = self.options(*packed)
+        check_inputs(input, weight, bias, residual, scale, None, options.eps)
+        return _new_result(input, options.out_dtype, options), _new_result(residual, None, options)
+
+    def _add_norm(self, *args: Any) -> tuple[Tensor, Tensor]:
+        out, summed = self._allocate_add_norm(*args)
+        self._norm_out(out, summed, *args)
+        return out, summed
+
+    def _check_norm_out(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
+        input, weight, bias, residual, input_scale, *packed = args
+        options = self.options(*packed)
+        check_inputs(input, weight, bias, residual, input_scale, None, options.eps)
+        checks.like("out", out, input, options.out_dtype or input.dtype)
+
+    def _norm_out(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
+        """`summed` is given if and only if `residual` is."""
+        self._check_norm_out(out, summed, *args)
+        check_writes(*_writes(out, summed, *args[:5]))
+        input, weight, bias, residual, input_scale, *packed = args
+        options = self.options(*packed)
+        rows = formulas.add_residual(summed, input, residual, input_scale, options)
+        out.copy_(formulas.norm(rows, weight, bias, None, options, input.dtype)[0])
+
+    def _compute_and_copy(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
+        self._check_norm_out(out, summed, *args)
+        checks.before_copy(*_writes(out, summed, *args[:5]))
+        input, weight, bias, residual, input_scale, *packed = args
+        if summed is None:
+            # The backward pass reads the input, which `out` may be about to replace.
+            out.copy_(self.norm(input.clone(), weight, bias, None, *packed))
+        else:
+            # Here only the gradient of input_scale reads it again.
+            kept = input if input_scale is None else input.clone()
+            normed, total = self.add_norm(kept, weight, bias, residual, input_scale, *packed)
+            out.copy_(normed)
+            summed.copy_(total)
+
+
+def _new_result(like: Tensor, dtype: torch.dtype | None, options: NormOptions) -> Tensor:
+    if options.keeps_layout:
+        return torch.empty_like(like, dtype=dtype)
+    return like.new_empty(like.shape, dtype=dtype)
+
+
+def _writes(*tensors: Tensor | None) -> tuple[checks.Named, checks.Named, checks.Named]:
+    out, summed, input, weight, bias, residual, input_scale = tensors
+    return (
+        {"out": out, "residual": summed},
+        {"input": input, "residual": residual},
+        {"weight": weight, "bias": bias, "input_scale": input_scale},
+    )
