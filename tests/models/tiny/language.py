@@ -1,0 +1,48 @@
+"""Builds any causal LM or text encoder of transformers at a tiny size: `build(name)`."""
+
+import inspect
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from .model import built, stock_failures
+from .language_configs import VOCABULARY, shrunk
+
+BATCH, TOKENS = 2, 12
+
+
+def _architectures():
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    # A text encoder that also has a masked LM is the body of that model.
+    encoders = {
+        **modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES,
+        **modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    }
+    return sorted({*causal.values(), *encoders.values()})
+
+
+NAMES = _architectures()
+# These share a configuration class with a model that needs the opposite.
+ROLES = {
+    "ReformerModelWithLMHead": {"is_decoder": True},
+    "T5GemmaEncoderModel": {"is_encoder_decoder": False},
+}
+
+
+def build(name, **changes):
+    """The `Tiny` of a model class, or `Unavailable`. `changes` go to its configuration."""
+    with stock_failures("configuring"):
+        cls = getattr(transformers, name)
+        config = shrunk(cls.config_class(), **ROLES.get(name, {}) | changes)
+    accepted = inspect.signature(cls.forward).parameters
+
+    def inputs(dtype):
+        # The lowest ids are left to the special tokens.
+        ids = torch.randint(16, VOCABULARY, (BATCH, TOKENS))
+        arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        if config.is_encoder_decoder:
+            arguments["decoder_input_ids"] = ids.flip(1)
+        return {key: value for key, value in arguments.items() if key in accepted}
+
+    return built(lambda: cls(config), inputs)
