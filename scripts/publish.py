@@ -69,7 +69,7 @@ def publish(repo_id: str, uploads: Sequence[Upload]) -> None:
     if int(huggingface_hub.__version__.split(".")[0]) < 2:
         sys.exit(
             f"huggingface_hub {huggingface_hub.__version__} cannot upload kernels. "
-            'Run `pip install ".[publish]"` in an environment without transformers 5.17.'
+            'Run `pip install ".[publish]"`.'
         )
     repository = Repository(repo_id)
     for upload in uploads:

@@ -1,5 +1,6 @@
 """Finds the tools that tests need. A missing one skips its tests, except in CI."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from normkern._jit import BuildError
 from normkern._jit.targets import Target
@@ -26,9 +28,11 @@ def on_path(program):
     return shutil.which(program) or _missing(f"{program} on the path")
 
 
-def require_module(name):
+def require_module(name, at_least=None):
     if importlib.util.find_spec(name) is None:
         _missing(f"the module {name}, from the `test` extra")
+    if at_least and Version(importlib.metadata.version(name)) < Version(at_least):
+        _missing(f"{name} {at_least} or later, from the `test` extra")
 
 
 def nvcc_for(target):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from ci_tools import ROOT, installed, on_path
+from ci_tools import ROOT, on_path, require_module
 
 from normkern._jit.sources import parse_manifest
 
@@ -25,8 +25,9 @@ KEPT_BY_CUDA_13 = KEPT_UP_TO_HOPPER | {"10.0", "11.0", "12.0", "12.1"}
 
 
 def open_with_the_builders_parser(folder):
+    require_module("kernels", at_least="0.19")
     code = "import pathlib, kernels._rust; kernels._rust.Build.open(pathlib.Path.cwd())"
-    env = {**os.environ, "PYTHONPATH": str(installed("kernels")), "HF_HUB_OFFLINE": "1"}
+    env = {**os.environ, "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-W", "error::UserWarning", "-c", code]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 

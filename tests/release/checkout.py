@@ -20,15 +20,15 @@ class Checkout:
         return python(self.root / "scripts" / name, *arguments, cwd=self.root, **options)
 
 
-def python(*arguments, cwd, hub=None, newest_clients=False, fails=False, **variables):
+def python(*arguments, cwd, hub=None, oldest_clients=False, fails=False, **variables):
     """Runs a clean process, which is offline unless it is given a `hub`, and returns its output.
 
-    `newest_clients` gives it the releases of kernels and huggingface_hub that cannot be installed
-    beside transformers 5.17.
+    `oldest_clients` gives it the releases of kernels and huggingface_hub that transformers 5.17
+    holds its users to.
     """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "KERNELS_"))}
     inherited.pop("LOCAL_KERNELS", None)
-    path = [str(installed("kernels")) if newest_clients else None, os.environ.get("PYTHONPATH")]
+    path = [str(installed("oldest")) if oldest_clients else None, os.environ.get("PYTHONPATH")]
     env = {
         **inherited,
         **({"HF_ENDPOINT": hub.url, "HF_TOKEN": "imitation"} if hub else {"HF_HUB_OFFLINE": "1"}),

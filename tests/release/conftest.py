@@ -37,12 +37,14 @@ def checkout(built, tmp_path):
 @pytest.fixture(scope="session")
 def published(built):
     """A Hub that holds `built`. Tests must not change it."""
+    require_module("huggingface_hub", at_least="2.8")
     with Hub() as hub:
-        built.script("publish.py", REPO, hub=hub, newest_clients=True)
+        built.script("publish.py", REPO, hub=hub)
         yield hub
 
 
 @pytest.fixture
 def hub():
+    require_module("huggingface_hub", at_least="2.8")
     with Hub() as hub:
         yield hub

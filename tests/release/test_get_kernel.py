@@ -37,13 +37,13 @@ torch.cuda.get_device_capability = lambda device=None: (8, 0)
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
 
-@pytest.fixture(params=[False, True], ids=["installed client", "newest client"])
-def newest(request):
+@pytest.fixture(params=[False, True], ids=["installed client", "oldest client"])
+def oldest(request):
     return request.param
 
 
 @pytest.fixture
-def fetch(newest, tmp_path):
+def fetch(oldest, tmp_path):
     """Uses the kernel from an empty home, and returns the variant's name or the error."""
     require_module("kernels")
 
@@ -54,7 +54,7 @@ def fetch(newest, tmp_path):
             code,
             cwd=tmp_path,
             hub=hub,
-            newest_clients=newest,
+            oldest_clients=oldest,
             fails=fails,
             **variables,
         )
@@ -64,9 +64,9 @@ def fetch(newest, tmp_path):
 
 
 @pytest.fixture
-def fetch_offline(fetch, newest, tmp_path):
+def fetch_offline(fetch, oldest, tmp_path):
     def fetch_offline(selector):
-        if newest:
+        if not oldest:
             return fetch(selector, None, **NO_COMPILER)
         # kernels 0.16.2 does not find its own download offline. This is the documented way round.
         (snapshot,) = tmp_path.glob("hf/hub/kernels--org--normkern/snapshots/*")

@@ -12,7 +12,7 @@ JIT = {"torch-cuda", "torch-cpu"}
 
 
 def publish(checkout, hub, *arguments, **options):
-    return checkout.script("publish.py", REPO, *arguments, hub=hub, newest_clients=True, **options)
+    return checkout.script("publish.py", REPO, *arguments, hub=hub, **options)
 
 
 def test_each_branch_gets_its_files(published, built, binary):
