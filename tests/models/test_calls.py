@@ -184,11 +184,14 @@ def test_second_derivatives():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_tracers_record_the_stock_module():
+@pytest.mark.parametrize("tracer", ["TorchScript", "FX"])
+def test_tracers_record_the_stock_module(tracer):
+    if tracer == "TorchScript" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     stock, patched, _ = twins(nn.Sequential(Scaled(), Mlp()))
     x = normal(9, WIDTH, dtype=torch.float32)
-    for traced in (torch.jit.trace(patched, x), torch.fx.symbolic_trace(patched)):
-        assert torch.equal(traced(x), stock(x))
+    traced = torch.fx.symbolic_trace(patched) if tracer == "FX" else torch.jit.trace(patched, x)
+    assert torch.equal(traced(x), stock(x))
 
 
 def test_the_first_call_in_inference_mode(device):

@@ -134,6 +134,7 @@ def test_someone_elses_forward_is_kept():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_scripted_parts_are_passed_over():
     model = block()
     model[1].act, model[2] = torch.jit.script(model[1].act), torch.jit.script(model[2])
