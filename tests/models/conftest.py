@@ -1,7 +1,19 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_cudnn():
+    """Its TF32 would turn the last bit of a norm's result into the tenth of a convolution's.
+
+    And on Hopper, its attention now and then gives a small model NaN gradients, patched or not.
+    """
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(backends), torch.backends.cudnn.flags(enabled=False):
+        yield
