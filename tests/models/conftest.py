@@ -2,6 +2,9 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+# So that its failed assertions show their values, as a test's own do.
+pytest.register_assert_rewrite(f"{__package__}.parity")
+
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import zoo
 from .compare import Launches, normal, relative_error, twins
+
+pytestmark = pytest.mark.usefixtures("without_cudnn")
 
 # How to build and run each, and the norms and gated activations in one pass.
 MODELS = {
@@ -20,27 +21,12 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def without_cudnn_attention():
-    """On Hopper its backward pass now and then gives NaNs for the small FLUX, patched or not."""
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(backends):
-        yield
-
-
 def step(model, run):
     """The result, and all parameters' gradients as one vector."""
     y = run(model)
     loss = (y.float() * normal(*y.shape, device=y.device, seed=3)).sum()
     found = torch.autograd.grad(loss, list(model.parameters()))
     return y, torch.cat([gradient.flatten().float() for gradient in found])
-
-
-@pytest.fixture(autouse=True)
-def without_tf32():
-    """TF32 would turn the last bit of a norm's result into the tenth of a convolution's."""
-    with torch.backends.cudnn.flags(enabled=False):
-        yield
 
 
 @pytest.mark.parametrize("name", MODELS)

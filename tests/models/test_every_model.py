@@ -1,14 +1,23 @@
 """Every architecture of transformers and diffusers that can be shrunk, before and after `patch`."""
 
-import importlib.util
-
 import pytest
 
-from .parity import check_model, step
-from .tiny import diffusion, language
-from .tiny.model import Unavailable, stock_failures
+from .parity import Twins
+from .tiny import diffusion, language, pipelines
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_cudnn")]
+
+# The stock models raise in bf16.
+FP32_ONLY = ["FNetForMaskedLM", "MraForMaskedLM"]
+# These modules get a convolution's result, whose rows are not contiguous, and run as written.
+UNSUITED = {
+    "Inkling2ForCausalLM": "*.v_proj.norm",
+    "Inkling2LoopForCausalLM": "*.v_proj.norm",
+    "InklingForCausalLM": "*.k_norm",
+    "SanaTransformer2DModel": "*.ff",
+    "SanaVideoTransformer3DModel": "*.ff",
+    "SanaWMTransformer3DModel": "*.mlp",
+}
 
 
 @pytest.mark.parametrize("name", language.NAMES)
@@ -21,8 +30,16 @@ def test_diffusers(name, device):
     check(diffusion, name, device)
 
 
+@pytest.mark.parametrize("name", pipelines.NAMES)
+def test_denoising_loop(name, device):
+    twins = Twins(pipelines.build(name), device)
+    twins.check_answers()
+    twins.check_kernels_run()
+
+
 def check(library, name, device):
-    try:
-        check_model(library.build(name), device)
-    except Unavailable as reason:
-        pytest.skip(f"the stock {name} fails: {reason}")
+    if name in library.LEFT_OUT:
+        pytest.skip(f"{name}: {library.LEFT_OUT[name]}")
+    twins = Twins(library.build(name), device)
+    twins.check_answers(in_bf16=name not in FP32_ONLY)
+    twins.check_kernels_run(UNSUITED.get(name))

@@ -4,9 +4,9 @@ import inspect
 
 import pytest
 
-from .diffusion_overrides import OVERRIDES
-from .model import built, stock_failures
 from .diffusion_inputs import CHANNELS, FRAMES, HEAD, SIDE, TEXT, TEXT_TOKENS, WIDTH, inputs
+from .diffusion_overrides import OVERRIDES
+from .model import Tiny, random_model
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -58,17 +58,26 @@ NAMES = sorted(
     for name in names
     if issubclass(getattr(diffusers.models, name), diffusers.ModelMixin)
 )
+LEFT_OUT = {
+    "AnyFlowFARTransformer3DModel": "it needs FlexAttention, which has no gradients on the CPU",
+    "Cosmos3OmniTransformer": "it takes a sequence that only its pipeline can pack",
+    "Kandinsky6SRTransformer3DModel": "it needs FlexAttention, which has no gradients on the CPU",
+    "WanAnimate2Transformer3DModel": "it takes a cache that only its pipeline can fill",
+}
 
 
 def build(name, **changes):
-    """The `Tiny` of a model class, or `Unavailable`. `changes` go to its constructor."""
-    with stock_failures("importing"):
-        cls = getattr(diffusers.models, name)
+    """The `Tiny` of a model class. `changes` go to its constructor."""
+    cls = getattr(diffusers.models, name)
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     config = {p.name: _shrunk(p.name, p.default) for p in parameters if p.default is not p.empty}
     options, particular = OVERRIDES.get(name.partition("Transformer")[0] or name, ({}, {}))
     config |= options | changes
-    return built(lambda: cls(**config), lambda dtype: inputs(cls, config, particular, dtype))
+    return Tiny(
+        random_model(lambda: cls(**config)),
+        lambda dtype: inputs(cls, config, particular, dtype),
+        [f".{part}." for part in cls._keep_in_fp32_modules or ()],
+    )
 
 
 def _shrunk(name, default):

@@ -120,6 +120,22 @@ OVERRIDES = {
         },
     ),
     "Kandinsky6": ({"visual_cond": False}, {"audio_hidden_states": noise(BATCH, 4, CHANNELS)}),
+    "KandinskyS2V": (
+        {"audio_inject_layers": (0,)},
+        {
+            "hidden_states": noise(1, FRAMES, SIDE, SIDE, CHANNELS),
+            "encoder_hidden_states": noise(1, TEXT_TOKENS, TEXT),
+            "audio_hidden_states": noise(1, 4, CHANNELS),
+            "reference_hidden_states": noise(1, 1, SIDE, SIDE, CHANNELS),
+            # The memory's three scales each shrink to one token.
+            "memory_hidden_states": tuple(noise(1, n, 2 * n, 2 * n, CHANNELS) for n in (4, 2, 1)),
+            "timestep": STEPS[:1],
+            "pooled_projections": noise(1, TEXT),
+            "reference_rope_pos": [ROWS[:n] for n in (1, SIDE // 2, SIDE // 2)],
+            "memory_rope_pos": ([ROWS[:1]] * 3,) * 3,
+            "audio_rope_pos": ROWS[:4],
+        },
+    ),
     "Krea2": (
         {"num_text_layers": 2, "text_hidden_dim": WIDTH},
         {
@@ -184,7 +200,13 @@ OVERRIDES = {
         },
     ),
     "RFD4Proteina": (
-        {"pair_repr_dim": 32, "tri_mult_c": 32, "dim_cond": 32},
+        {
+            "pair_repr_dim": 32,
+            "tri_mult_c": 32,
+            "dim_cond": 32,
+            "feats_seq": ("xt_bb_ca", "xt_local_latents"),
+            "feats_pair_repr": ("xt_bb_ca_pair_dists",),
+        },
         {
             "bb_ca": noise(BATCH, 8, 3),
             "local_latents": noise(BATCH, 8, CHANNELS),

@@ -6,8 +6,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from .model import built, stock_failures
 from .language_configs import VOCABULARY, shrunk
+from .model import Tiny, random_model
 
 BATCH, TOKENS = 2, 12
 
@@ -23,6 +23,11 @@ def _architectures():
 
 
 NAMES = _architectures()
+LEFT_OUT = {
+    "Gemma3nForConditionalGeneration": "its vision tower needs timm",
+    "Gemma4AssistantForCausalLM": "it runs only on another model's keys and values",
+    "Gemma4UnifiedAssistantForCausalLM": "it runs only on another model's keys and values",
+}
 # These share a configuration class with a model that needs the opposite.
 ROLES = {
     "ReformerModelWithLMHead": {"is_decoder": True},
@@ -31,10 +36,9 @@ ROLES = {
 
 
 def build(name, **changes):
-    """The `Tiny` of a model class, or `Unavailable`. `changes` go to its configuration."""
-    with stock_failures("configuring"):
-        cls = getattr(transformers, name)
-        config = shrunk(cls.config_class(), **ROLES.get(name, {}) | changes)
+    """The `Tiny` of a model class. `changes` go to its configuration."""
+    cls = getattr(transformers, name)
+    config = shrunk(cls.config_class(), **ROLES.get(name, {}) | changes)
     accepted = inspect.signature(cls.forward).parameters
 
     def inputs(dtype):
@@ -45,4 +49,7 @@ def build(name, **changes):
             arguments["decoder_input_ids"] = ids.flip(1)
         return {key: value for key, value in arguments.items() if key in accepted}
 
-    return built(lambda: cls(config), inputs)
+    model = random_model(lambda: cls(config))
+    # Reformer's reversible layers refuse a backward pass in eval mode.
+    model.train(config.model_type == "reformer")
+    return Tiny(model, inputs, list(model._keep_in_fp32_modules_strict or ()))

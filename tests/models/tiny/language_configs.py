@@ -15,12 +15,14 @@ SIZES = {
     for size, names in [
         (VOCABULARY, "vocab_size vocab_size_per_layer_input src_vocab_size decoder_vocab_size"),
         (VOCABULARY, "unpadded_vocab_size entity_vocab_size encoder_hash_byte_group_vocab"),
+        (VOCABULARY, "shape_vocab_size pronunciation_vocab_size"),
         (WIDTH, "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim"),
         (WIDTH, "word_embed_proj_dim lru_width attention_hidden_size out_hidden_size"),
         (WIDTH, "input_embedding_size output_embedding_size d_latents hidden_size_global"),
         (192, "intermediate_size ffn_dim d_ff d_inner n_inner dff hidden_dim ffn_hidden_size"),
         (192, "encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp dense_intermediate_size"),
         (192, "dim_ff feed_forward_size mlp_dim shared_experts_intermediate_size"),
+        (192, "mlp_only_intermediate_size"),
         (64, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
         (64, "expert_ffn_hidden_size moe_shared_expert_intermediate_size expert_intermediate_size"),
         (HEADS, "num_attention_heads n_head n_heads num_heads attention_heads"),
@@ -53,15 +55,52 @@ NEEDED = "vocab_size head_dim num_key_value_heads n_routed_experts num_experts_p
 
 # By model type, what the names alone do not settle.
 OVERRIDES = {
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    # At the default of 1, its softmax is so sharp that fp32's own rounding shows in the result.
+    "cpmant": {"init_std": 0.02},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": HEADS // 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": WIDTH, "moe_num_experts": EXPERTS, "moe_top_k": EXPERTS},
+    },
+    # Dory divides its scales by `initializer_range`, which would blow up the noise that they get.
+    "dory": {
+        "initializer_range": 0.5,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 1,
+        "n_output_layers": 0,
+    },
     "dots3_note_text": {"layer_types": ["indexed_attention"] * 3},
     "dots1": {"n_shared_experts": 1},
     "esm": {"pad_token_id": 1},
     "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
+    "funnel": {"block_sizes": [1, 1], "num_decoder_layers": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "kolibri1_1": {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "indexed_attention"],
+        "kv_source_layers": [0, 1],
+        "mlp_only_layers": [0],
+        "index_num_heads": 2,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longformer": {"attention_window": 4},
     "mamba2": {"num_heads": 2 * HEADS},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "lsh"]},
+    "qwen4_exp_text": {
+        "indexer_n_heads": HEADS,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": HEAD,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local", "lsh"],
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 3,

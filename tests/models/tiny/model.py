@@ -1,7 +1,6 @@
 """What the builders of tiny models share: the size guard, random weights and a way to call one."""
 
 from collections.abc import Callable
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,21 +9,27 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 MAX_ELEMENTS = 16_000_000
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-class Unavailable(Exception):
-    """The stock model cannot be built or run. The message is the reason."""
+# No checkpoint holds the rotary tables, so `from_pretrained` leaves them as they were built.
+ROTARY_TABLES = ["inv_freq", "freqs_cos", "freqs_sin"]
 
 
 @dataclass
 class Tiny:
-    model: nn.Module  # On the CPU, in fp32 and in eval mode.
+    model: nn.Module  # On the CPU and in fp32.
     inputs: Callable[[torch.dtype], dict]  # Draws the forward's arguments, on the CPU.
+    kept_in_fp32: list[str]  # Parts of the names of the tensors that a bf16 model keeps wide.
     caller: Callable[[nn.Module], Callable] = lambda model: model  # Or a pipeline around it.
+
+    def to_bf16(self, model):
+        """Gives a copy of our model the mix of dtypes that `from_pretrained` would load."""
+        kept = [*self.kept_in_fp32, *ROTARY_TABLES]
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and not any(part in f".{name}." for part in kept):
+                tensor.data = tensor.data.bfloat16()
 
     def arguments(self, model, seed=0):
         """For `model`, which is a copy of ours on any device and in any dtype."""
-        like = next(model.parameters())
+        like = min(model.parameters(), key=torch.Tensor.element_size)
         torch.manual_seed(seed)
         return tree_map_only(torch.Tensor, lambda x: x.to(like.device), self.inputs(like.dtype))
 
@@ -34,37 +39,18 @@ class Tiny:
         return [y for y in leaves if isinstance(y, torch.Tensor) and y.is_floating_point()]
 
 
-@contextmanager
-def stock_failures(step):
-    """Only for code that does not involve normkern, whose failures must not become skips."""
-    try:
-        yield
-    except Unavailable:
-        raise
-    except Exception as error:
-        message = " ".join(str(error).split())[:200]
-        raise Unavailable(f"{step}: {type(error).__name__}: {message}") from error
-
-
-def built(construct, inputs):
-    """A `Tiny` that is known to run. A size that was not shrunk is found before it is allocated."""
-    with stock_failures("building"):
-        with torch.device("meta"):
-            outline = construct()
-        size = sum(x.numel() for x in (*outline.parameters(), *outline.buffers()))
-        if size > MAX_ELEMENTS:
-            raise Unavailable(f"building: still has {size:,} elements")
-        torch.manual_seed(0)
-        tiny = Tiny(shaken(construct().float().eval()), inputs)
-    with stock_failures("running"), torch.no_grad():
-        outputs = tiny.run(tiny.model)
-    if not outputs or not all(y.isfinite().all() for y in outputs):
-        raise Unavailable("running: no finite output")
-    return tiny
+def random_model(construct):
+    """In eval mode. A size that was not shrunk is found before it is allocated."""
+    with torch.device("meta"):
+        outline = construct()
+    size = sum(x.numel() for x in (*outline.parameters(), *outline.buffers()))
+    assert size <= MAX_ELEMENTS, f"{type(outline).__name__} still has {size:,} elements"
+    torch.manual_seed(0)
+    return _shaken(construct().float().eval())
 
 
 @torch.no_grad()
-def shaken(model):
+def _shaken(model):
     """Norms start as ones, and modulations often as zeros, which would hide a wrong formula.
 
     The matrices get enough noise for every branch to matter beside the residual stream.
