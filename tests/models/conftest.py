@@ -6,6 +6,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 pytest.register_assert_rewrite(f"{__package__}.parity")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Adds up the fused blocks from the tests' reports, which xdist's workers send too."""
+    counts = {}
+    for report in terminalreporter.getreports("passed"):
+        if count := dict(report.user_properties).get("fused blocks"):
+            name, fused, blocks = count
+            counts[name] = fused, blocks
+    if counts:
+        fused, blocks = map(sum, zip(*counts.values()))
+        whole = sum(fused == blocks for fused, blocks in counts.values())
+        terminalreporter.line(
+            f"diffusers: {fused} of {blocks} blocks are fused, "
+            f"and every block in {whole} of {len(counts)} transformers"
+        )
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

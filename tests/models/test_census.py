@@ -31,7 +31,7 @@ DISTINCT = [
     "cohere.CohereLayerNorm",
     "deberta.DebertaLayerNorm",
     "nemotron.NemotronLayerNorm1P",
-    "mamba2.MambaRMSNormGated",
+    "granitemoehybrid.GraniteMoeHybridRMSNormGated",
     "qwen3_next.Qwen3NextRMSNormGated",
     "kimi_linear.KimiLinearRMSNormGated",
     "diffusers.RMSNorm",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from .blocks import block_names, fused_blocks
 from .parity import Twins
 from .tiny import diffusion, language, pipelines
 
@@ -26,8 +27,12 @@ def test_transformers(name, device):
 
 
 @pytest.mark.parametrize("name", diffusion.NAMES)
-def test_diffusers(name, device):
-    check(diffusion, name, device)
+def test_diffusers(name, device, record_property):
+    twins = check(diffusion, name, device)
+    blocks = block_names(twins.patched)
+    assert blocks
+    fused = fused_blocks(twins.patched, twins.report.patched)
+    record_property("fused blocks", (name, len(fused), len(blocks)))
 
 
 @pytest.mark.parametrize("name", pipelines.NAMES)
@@ -43,3 +48,4 @@ def check(library, name, device):
     twins = Twins(library.build(name), device)
     twins.check_answers(in_bf16=name not in FP32_ONLY)
     twins.check_kernels_run(UNSUITED.get(name))
+    return twins

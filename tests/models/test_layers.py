@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 import normkern as nk
 
@@ -39,6 +40,11 @@ class TaggedLayerNorm(nn.LayerNorm):
     pass
 
 
+@kernels.use_kernel_forward_from_hub("RMSNorm")
+class TaggedOlmo2RMSNorm(Olmo2RMSNorm):
+    """transformers 5.17 tags this norm, and 5.27 does not."""
+
+
 @kernels.use_kernel_forward_from_hub("SiluAndMul")
 class TaggedSiluAndMul(nn.Module):
     def forward(self, x):
@@ -55,7 +61,7 @@ def of(model, name, **attributes):
 
 MODULES = {
     "Llama": lambda: of("llama", "LlamaRMSNorm"),
-    "OLMo 2": lambda: of("olmo2", "Olmo2RMSNorm"),
+    "OLMo 2": lambda: TaggedOlmo2RMSNorm(WIDTH),
     "Qwen3.5": lambda: of("qwen3_5", "Qwen3_5RMSNorm"),
     "Qwen3-Next gated": lambda: of("qwen3_next", "Qwen3NextRMSNormGated"),
     "sigmoid gated": lambda: of("qwen3_next", "Qwen3NextRMSNormGated", activation="sigmoid"),

@@ -213,7 +213,10 @@ OVERRIDES = {
             "bb_ca_time": STEPS / 1000,
             "local_latents_time": STEPS / 1000,
             "padding_mask": torch.ones(BATCH, 8, dtype=torch.bool),
-            "conditioning": {"is_in_context_conditioning": torch.zeros(BATCH, 8, dtype=torch.bool)},
+            "conditioning": {
+                "is_in_context_conditioning": torch.zeros(BATCH, 8, dtype=torch.bool),
+                "supports_local_latent": torch.ones(BATCH, 8, dtype=torch.bool),
+            },
         },
     ),
     "SanaWM": (
