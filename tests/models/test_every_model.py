@@ -1,6 +1,7 @@
 """Every architecture of transformers and diffusers that can be shrunk, before and after `patch`."""
 
 import pytest
+import transformers
 
 from .blocks import block_names, fused_blocks
 from .parity import Twins
@@ -10,6 +11,8 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("wit
 
 # The stock models raise in bf16.
 FP32_ONLY = ["FNetForMaskedLM", "MraForMaskedLM"]
+if transformers.__version__.startswith("5.17."):
+    FP32_ONLY.append("DeepseekV4ForCausalLM")
 # These modules get a convolution's result, whose rows are not contiguous, and run as written.
 UNSUITED = {
     "Inkling2ForCausalLM": "*.v_proj.norm",

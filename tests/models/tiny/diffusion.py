@@ -46,7 +46,14 @@ SIZES = {
     for name in names.split()
 }
 # Each shares a head's columns out among the axes of the rotary embedding.
-AXES = "axes_dims_rope axes_dims axes_dim_rope rope_axes_dim rope_dim_list rope_dim".split()
+AXES = [
+    "axes_dims_rope",
+    "axes_dims",
+    "axes_dim_rope",
+    "rope_axes_dim",
+    "rope_dim_list",
+    "rope_dim",
+]
 SHARES = {2: (16, 16), 3: (8, 12, 12), 4: (8, 8, 8, 8)}
 # For any other name, None turns a feature off or derives the size from the others.
 NEEDED = {"in_channels": CHANNELS, "out_channels": CHANNELS, "patch_size": 2, "num_kv_heads": HEADS}

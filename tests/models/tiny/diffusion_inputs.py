@@ -26,8 +26,20 @@ UNUSUAL_LAYOUTS = {
     "channels last": "Kandinsky",
 }
 # Optional in a signature, but passed by every pipeline.
-USUAL = """encoder_hidden_states timestep timesteps pooled_projections img_ids txt_ids img_shapes
-    encoder_attention_mask num_frames height width guidance""".split()
+USUAL = [
+    "encoder_hidden_states",
+    "timestep",
+    "timesteps",
+    "pooled_projections",
+    "img_ids",
+    "txt_ids",
+    "img_shapes",
+    "encoder_attention_mask",
+    "num_frames",
+    "height",
+    "width",
+    "guidance",
+]
 
 
 @dataclass(frozen=True)

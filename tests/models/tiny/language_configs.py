@@ -8,8 +8,19 @@ VOCABULARY, WIDTH, HEADS, HEAD = 128, 128, 4, 32
 # Every token goes to every expert, so that no rounding can change the routing.
 EXPERTS = 2
 
-DEPTHS = """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth
-    num_decoder_layers num_encoder_layers num_blocks num_self_attends_per_block""".split()
+DEPTHS = [
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "n_layers",
+    "encoder_layers",
+    "decoder_layers",
+    "depth",
+    "num_decoder_layers",
+    "num_encoder_layers",
+    "num_blocks",
+    "num_self_attends_per_block",
+]
 SIZES = {
     name: size
     for size, names in [
@@ -51,12 +62,24 @@ SIZES = {
 KEY_HEADS = ["num_key_value_heads", "num_kv_heads", "num_global_key_value_heads"]
 KEY_HEADS += ["swa_num_key_value_heads"]
 # Some models need these, yet leave them None for a checkpoint to fill in.
-NEEDED = "vocab_size head_dim num_key_value_heads n_routed_experts num_experts_per_tok".split()
+NEEDED = [
+    "vocab_size",
+    "head_dim",
+    "num_key_value_heads",
+    "n_routed_experts",
+    "num_experts_per_tok",
+]
 
 # By model type, what the names alone do not settle.
 OVERRIDES = {
     "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [6, 6, 4],
+            }
+        }
     },
     # At the default of 1, its softmax is so sharp that fp32's own rounding shows in the result.
     "cpmant": {"init_std": 0.02},
