@@ -1,7 +1,38 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# So that its failed assertions show their values, as a test's own do.
+pytest.register_assert_rewrite(f"{__package__}.parity")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up the fused blocks from the tests' reports, which xdist's workers send too."""
+    counts = {}
+    for report in terminalreporter.getreports("passed"):
+        if count := dict(report.user_properties).get("fused blocks"):
+            name, fused, blocks = count
+            counts[name] = fused, blocks
+    if counts:
+        fused, blocks = map(sum, zip(*counts.values()))
+        whole = sum(fused == blocks for fused, blocks in counts.values())
+        terminalreporter.line(
+            f"diffusers: {fused} of {blocks} blocks are fused, "
+            f"and every block in {whole} of {len(counts)} transformers"
+        )
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_cudnn():
+    """Its TF32 would turn the last bit of a norm's result into the tenth of a convolution's.
+
+    And on Hopper, its attention now and then gives a small model NaN gradients, patched or not.
+    """
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(backends), torch.backends.cudnn.flags(enabled=False):
+        yield
