@@ -1,1 +1,1 @@
-"""Times whole models: stock, with `F.rms_norm` for their norms, and patched."""
+"""Times whole models: stock and patched, eager and compiled."""

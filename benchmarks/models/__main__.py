@@ -1,7 +1,8 @@
 """Times whole models, stock and patched, and holds the results against the targets."""
 
 import argparse
-import gc
+import fnmatch
+import os
 import sys
 from contextlib import suppress
 from importlib import metadata
@@ -11,10 +12,10 @@ from typing import Any
 import torch
 
 from benchmarks import machine
-from benchmarks.models import report
-from benchmarks.models.measure import Result, measure
-from benchmarks.models.variants import variants
-from benchmarks.models.workloads import MODELS
+from benchmarks.models import report, results, schedule, variants
+from benchmarks.models.job import Settings
+from benchmarks.models.results import Record, Result
+from benchmarks.models.workloads import WORKLOADS
 
 BENCHMARKS = Path(__file__).parents[1]
 
@@ -22,14 +23,52 @@ BENCHMARKS = Path(__file__).parents[1]
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=MODELS, help="one model (default: all)")
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"names, or patterns such as 'llama-*' (default: all): {', '.join(WORKLOADS)}",
+    )
+    add(
+        "--variants",
+        nargs="+",
+        choices=variants.NAMES,
+        default=variants.NAMES,
+        metavar="NAME",
+        help=f"(default: all that a workload has): {', '.join(variants.NAMES)}",
+    )
+    add(
+        "--kernels",
+        type=int,
+        nargs="?",
+        default=0,
+        const=20,
+        metavar="N",
+        help="store and print each variant's N top kernels (20 without a number)",
+    )
+    add("--no-resize", action="store_true", help="skip the change of resolution, which recompiles")
+    add("--seconds", type=float, default=0.5, help="how long each timing lasts (default: 0.5)")
+    add(
+        "--timeout",
+        type=float,
+        default=180,
+        metavar="SECONDS",
+        help="after which a variant's warm-up, or a timing, counts as hung (default: 180)",
+    )
+    add(
+        "--processes",
+        type=int,
+        default=2 * (os.cpu_count() or 1),
+        metavar="N",
+        help="the most workloads to warm up at once (default: two for each core)",
+    )
     add("--toy", action="store_true", help="tiny models on the CPU, to check the benchmark itself")
     add(
         "--out",
         type=Path,
         default=BENCHMARKS / "scratch",
         metavar="DIR",
-        help=f"where to write {report.FILE} (default: benchmarks/scratch)",
+        help=f"where to update these workloads in {results.FILE} (default: benchmarks/scratch)",
     )
     add(
         "--report",
@@ -39,49 +78,62 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="DIR",
         help="time nothing; print the results in DIR (default: benchmarks/results)",
     )
-    return parser.parse_args(argv)
+    options = parser.parse_args(argv)
+    chosen = set()
+    for pattern in options.workloads or ["*"]:
+        if not (matches := fnmatch.filter(WORKLOADS, pattern)):
+            parser.error(f"no workload matches {pattern!r}; there are {', '.join(WORKLOADS)}")
+        chosen.update(matches)
+    options.workloads = [name for name in WORKLOADS if name in chosen]
+    return options
 
 
-def describe(toy: bool) -> dict[str, Any]:
-    if toy:
-        return {"gpu": "CPU", "date": "toy sizes", "versions": {"torch": str(torch.__version__)}}
-    description = machine.describe("cuda")
+def describe(device: str) -> dict[str, Any]:
+    toy = {"gpu": "CPU", "date": "toy sizes", "versions": {"torch": str(torch.__version__)}}
+    description: dict[str, Any] = machine.describe(device) if device == "cuda" else toy
     for package in ("transformers", "diffusers"):
         with suppress(metadata.PackageNotFoundError):
             description["versions"][package] = metadata.version(package)
     return description
 
 
-def run_model(name: str, toy: bool) -> list[Result]:
-    device = torch.device("cpu" if toy else "cuda")
-    torch.manual_seed(0)
-    try:
-        model, workloads = MODELS[name](device, toy)
-    except ModuleNotFoundError as error:
-        print(f"Skipping {name}: {error}", file=sys.stderr)
-        return []
-    models = variants(model)
-    return [
-        result
-        for workload in workloads
-        for result in measure(workload, models, device, 2 if toy else workload.rounds)
-    ]
+def plan(options: argparse.Namespace, device: str) -> dict[str, Record]:
+    """An empty record for each chosen workload that has one of the chosen variants."""
+    description, records = describe(device), {}
+    for workload in options.workloads:
+        names = [name for name in WORKLOADS[workload].variants if name in options.variants]
+        for name in [name for name in names if not variants.is_available(name, device)]:
+            print(
+                f"Skipping {name} in {workload}: it needs a GPU and its package.", file=sys.stderr
+            )
+            names.remove(name)
+        if names:
+            blank = {name: Result() for name in names}
+            records[workload] = Record(workload, description, variants=blank)
+    return records
+
+
+def run(options: argparse.Namespace) -> dict[str, Record]:
+    if not options.toy and not torch.cuda.is_available():
+        sys.exit("The benchmark needs a CUDA GPU. --report prints stored results without one.")
+    device = "cpu" if options.toy else "cuda"
+    records = plan(options, device)
+    if not records:
+        sys.exit("None of these workloads has one of these variants.")
+    if not options.toy:
+        machine.build_normkern(device)
+    seconds, processes = (0, 1) if options.toy else (options.seconds, options.processes)
+    settings = Settings(seconds, options.timeout, options.kernels, resize=not options.no_resize)
+    schedule.run(records, device, processes, settings, options.out)
+    return records
 
 
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
-    if options.report and not (options.report / report.FILE).exists():
-        sys.exit(f"There is no {report.FILE} in {options.report}.")
-    if not options.report:
-        if not options.toy and not torch.cuda.is_available():
-            sys.exit("The benchmark needs a CUDA GPU. --report prints stored results without one.")
-        description, results = describe(options.toy), []
-        for name in [options.only] if options.only else MODELS:
-            results += run_model(name, options.toy)
-            report.write(options.out, description, results)
-            # A bound forward is a cycle, and its weights would count in the next model's peak.
-            gc.collect()
-    print(report.render(options.report or options.out))
+    records = results.read(options.report) if options.report else run(options)
+    if not records:
+        sys.exit(f"There are no results in {options.report / results.FILE}.")
+    print(report.render(records, options.workloads, options.kernels))
 
 
 if __name__ == "__main__":

@@ -1,52 +1,96 @@
-"""models.jsonl, whose first line describes the machine, and its table."""
+"""The tables: each variant's figures, its top kernels, the failures and the targets."""
 
-import json
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
 
-from benchmarks.models.measure import Result
-from benchmarks.models.variants import PATCHED, STOCK
+from benchmarks.models.results import Record, Result
+from benchmarks.models.targets import TARGETS, is_wrong, judge, ratio
+from benchmarks.models.variants import STOCK
 from benchmarks.table import align
 
-FILE = "models.jsonl"
-# The least speed-up of the patched model over the stock one.
-TARGETS = {"decode": 1.5, "prefill": 1.35}
-# Well above bf16's noise, and below the difference of about 1 that a wrong norm makes.
-MOST_DIFFERENCE = 0.2
+LEGEND = """\
+Times are medians for one step. 'outside' is the kernel time outside matrix products, attention and
+convolutions. 'first' is the time to the first result, and 'resized' to the first at another
+resolution. 'distance' is from the stock output, in relative L2 norm; ! marks a wrong result."""
+HEADINGS = (
+    *("wall ms", "vs stock", "kernel ms", "vs stock", "outside ms", "launches"),
+    *("peak GiB", "first s", "resized s", "distance"),
+)
 
 
-def write(folder: Path, machine: dict[str, Any], results: list[Result]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = [json.dumps(record) + "\n" for record in (machine, *map(asdict, results))]
-    (folder / FILE).write_text("".join(lines))
+def render(records: dict[str, Record], workloads: list[str], top_kernels: int = 0) -> str:
+    shown = [records[name] for name in workloads if name in records]
+    blocks = [*_kernels(shown, top_kernels), *failures(shown), LEGEND, *_figures(shown)]
+    return "\n\n".join([*blocks, _targets(records, workloads)])
 
 
-def render(folder: Path) -> str:
-    machine, *records = map(json.loads, (folder / FILE).read_text().splitlines())
-    results = {(record["workload"], record["variant"]): Result(**record) for record in records}
+def failures(records: list[Record]) -> Iterator[str]:
+    for record in records:
+        if record.error:
+            yield f"{record.workload} failed in {record.error}"
+        for name, result in record.variants.items():
+            if result.error:
+                yield f"{record.workload}, {name} failed in {result.error}"
 
-    def speedup(result: Result) -> float:
-        return results[result.workload, STOCK].milliseconds / result.milliseconds
 
-    table = [["[models]", "", "", "p50 ms", "vs stock", "peak GiB", "difference"]]
-    for each in results.values():
-        labels = [each.workload, each.shape] if each.variant == STOCK else ["", ""]
-        peak = "-" if each.peak_bytes is None else f"{each.peak_bytes / 2**30:.2f}"
-        figures = [f"{each.milliseconds:.2f}", f"{speedup(each):.3f}", peak]
-        table.append([*labels, each.variant, *figures, f"{each.difference:.1e}"])
+def _figures(records: list[Record]) -> Iterator[str]:
+    """A table for each run, since a file may hold workloads from several."""
+    runs = defaultdict(list)
+    for record in records:
+        machine = record.machine
+        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        runs[f"{machine['gpu']}, {machine['date']}\n{versions}"].append(record)
+    for heading, run in runs.items():
+        lines = [["[models]", "", *HEADINGS]]
+        for record in run:
+            stock = record.variants.get(STOCK, Result())
+            for index, (name, result) in enumerate(record.variants.items()):
+                label = {0: record.workload, 1: f"  {record.shape}"}.get(index, "")
+                lines.append([label, name, *_row(result, stock)])
+        yield f"{heading}\n{align(lines, left=(0, 1))}"
 
-    targets = [["[targets]", "needs", "measured", "verdict"]]
-    for workload, least in TARGETS.items():
-        result = results.get((workload, PATCHED))
-        if result is None:
-            outcome = ["-", "not run"]
-        elif not result.difference <= MOST_DIFFERENCE:
-            outcome = ["-", "MISSED: wrong result"]
-        else:
-            outcome = [f"{speedup(result):.3f}", "met" if speedup(result) >= least else "MISSED"]
-        targets.append([f"Patched {workload}, vs stock", f"{least:.3f}", *outcome])
 
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    heading = f"{machine['gpu']}, {machine['date']}\n{versions}"
-    return "\n\n".join([heading, align(table, left=(0, 1, 2)), align(targets, left=(0, 3))])
+def _row(result: Result, stock: Result) -> list[str]:
+    distance = _number(result.distance, ".1e") + "!" * is_wrong(result)
+    return [
+        _number(result.wall_ms, "#.4g"),
+        _number(ratio(stock.wall_ms, result.wall_ms), ".2f"),
+        _number(result.kernel_ms, "#.4g"),
+        _number(ratio(stock.kernel_ms, result.kernel_ms), ".2f"),
+        _number(result.outside_floor_ms, ".3f"),
+        _number(result.launches, "d"),
+        _number(ratio(result.peak_bytes, 2**30), ".2f"),
+        _number(result.first_seconds, ".2f"),
+        _number(result.resized_seconds, ".2f"),
+        "failed" if result.error else distance,
+    ]
+
+
+def _kernels(records: list[Record], top: int) -> Iterator[str]:
+    for record in records:
+        for name, result in record.variants.items():
+            lines = [
+                [f"{milliseconds:.4f}", str(launches), "floor" if in_floor else "", kernel]
+                for kernel, milliseconds, launches, in_floor in result.kernels[:top]
+            ]
+            if lines:
+                heading = ["ms", "launches", "", f"[{record.workload}, {name}]"]
+                yield align([heading, *lines], left=(2, 3))
+
+
+def _targets(records: dict[str, Record], workloads: list[str]) -> str:
+    lines = [["[targets]", "speed-up of", "time", "needs", "measured", "verdict"]]
+    for target in TARGETS:
+        if target.workload in workloads:
+            speedup, verdict = judge(target, records)
+            measured = _number(speedup, ".3f")
+            if speedup and target.clock == "paired wall":
+                error = records[target.workload].variants[target.variant].paired_error
+                measured += f" ±{_number(error, '.3f')}"
+            labels = [target.workload, f"{target.variant} over {target.baseline}", target.clock]
+            lines.append([*labels, f"{target.least_speedup:.3f}", measured, verdict])
+    return align(lines, left=(0, 1, 2, 4, 5))
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

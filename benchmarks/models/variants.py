@@ -1,35 +1,74 @@
-"""The versions of a model that are compared."""
+"""The versions of a model that are compared. Making one leaves the others as they are."""
 
 import copy
+import sys
+from importlib import import_module, util
 from types import MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import normkern as nk
+from benchmarks.models.subject import Subject
 
-STOCK, SWAPPED, PATCHED = NAMES = ("stock", "F.rms_norm", "patched")
+NAMES = (
+    STOCK := "stock",
+    PATCHED := "patched",
+    COMPILE := "compile",
+    PATCHED_COMPILE := "patched+compile",
+    RMS_NORM := "F.rms_norm",
+    LIGER := "liger",
+    CHANNELS_LAST := "channels-last",
+    PATCHED_CHANNELS_LAST := "patched+channels-last",
+)
 
 
-def variants(model: nn.Module) -> dict[str, nn.Module]:
-    """They share their weights, so memory holds one model and all compute the same thing."""
-    swapped, patched = _sharing_weights(model), _sharing_weights(model)
-    for module in swapped.modules():
-        if type(module).__name__.endswith("RMSNorm") and not isinstance(module, nn.RMSNorm):
-            _swap(module)
-    nk.patch(patched)
-    return {STOCK: model, SWAPPED: swapped, PATCHED: patched}
+def is_available(name: str, device: str) -> bool:
+    return name != LIGER or (device == "cuda" and util.find_spec("liger_kernel") is not None)
 
 
-def _swap(norm: nn.Module) -> None:
-    eps = vars(norm).get("variance_epsilon") or vars(norm)["eps"]
+def make(name: str, subject: Subject, backend: str) -> nn.Module:
+    """A name is the changes that it makes to the stock model, joined by plus signs."""
+    changes = name.split("+")
+    if CHANNELS_LAST in changes:
+        model: Any = copy.deepcopy(subject.model)
+        model.to(memory_format=torch.channels_last)
+    else:
+        shared = {id(parameter): parameter for parameter in subject.model.parameters()}
+        model = copy.deepcopy(subject.model, shared)
+    if RMS_NORM in changes:
+        _use_rms_norm(model)
+    if LIGER in changes:
+        _use_liger(model)
+    if PATCHED in changes:
+        nk.patch(model)
+    if COMPILE in changes:
+        subject.compile(model, backend)
+    return model
 
+
+def _use_rms_norm(model: nn.Module) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return F.rms_norm(x, (x.shape[-1],), self.weight, eps)
+        return F.rms_norm(x, (x.shape[-1],), self.weight, self.variance_epsilon)
 
-    norm.forward = MethodType(forward, norm)
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.forward = MethodType(forward, module)
 
 
-def _sharing_weights(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def _use_liger(model: Any) -> None:
+    """Liger replaces globals of the model's source file. Here they last only for its forward."""
+    liger = import_module("liger_kernel.transformers")
+    apply = getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")
+    namespace = vars(sys.modules[type(model).__module__])
+    before = dict(namespace)
+    try:
+        apply(model=model, rope=True, rms_norm=True, swiglu=True, fused_linear_cross_entropy=False)
+        theirs = {name: namespace[name] for name in before if namespace[name] is not before[name]}
+    finally:
+        namespace.update(before)
+    stock = {name: before[name] for name in theirs}
+    model.register_forward_pre_hook(lambda *_: namespace.update(theirs))
+    model.register_forward_hook(lambda *_: namespace.update(stock), always_call=True)

@@ -1,0 +1,71 @@
+"""What a patched model has to reach. Each target is a ratio within one run on one GPU."""
+
+from typing import Literal, NamedTuple
+
+from benchmarks.models import variants as v
+from benchmarks.models.results import Record, Result
+from benchmarks.models.workloads import WORKLOADS
+
+# Well above bf16's noise, and below the distance of about 1 that a wrong norm makes.
+MOST_DISTANCE = 0.2
+
+
+class Target(NamedTuple):
+    workload: str
+    variant: str
+    baseline: str
+    least_speedup: float
+    clock: Literal["kernel", "wall", "paired wall"] = "kernel"
+
+
+AS_FAST_AS_COMPILE = (
+    *("qwen3-prefill", "qwen3-training", "qwen3-graph"),
+    *("llama-prefill", "llama-training", "llama-graph"),
+    *("flux", "wan", "ltx-video", "qwen-image"),
+)
+TARGETS = (
+    *(Target(name, v.PATCHED, v.COMPILE, 1 / 1.03) for name in AS_FAST_AS_COMPILE),
+    Target("qwen3-training", v.PATCHED, v.LIGER, 1),
+    Target("llama-training", v.PATCHED, v.LIGER, 1),
+    Target("qwen3-decode", v.PATCHED, v.STOCK, 1.85, "wall"),
+    Target("qwen3-decode", v.PATCHED, v.RMS_NORM, 1, "wall"),
+    Target("sdxl", v.PATCHED, v.STOCK, 1),
+    Target("sdxl-training", v.PATCHED, v.STOCK, 1),
+    Target("flux-vae", v.PATCHED, v.STOCK, 2.2),
+    Target("flux-vae", v.PATCHED, v.COMPILE, 1),
+    Target("flux-vae", v.PATCHED_CHANNELS_LAST, v.STOCK, 2.7),
+    Target("wan-vae", v.PATCHED, v.STOCK, 1.3),
+    Target("ltx-video-vae", v.PATCHED, v.STOCK, 1.25),
+    *(
+        Target(name, v.PATCHED_COMPILE, v.COMPILE, 1 / 1.02, "paired wall")
+        for name, workload in WORKLOADS.items()
+        if v.PATCHED_COMPILE in workload.variants
+    ),
+)
+
+
+def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str]:
+    """The speed-up, if it was measured, and the verdict."""
+    results = records[target.workload].variants if target.workload in records else {}
+    result, baseline = (results.get(name, Result()) for name in (target.variant, target.baseline))
+    speedup = {
+        "kernel": ratio(baseline.kernel_ms, result.kernel_ms),
+        "wall": ratio(baseline.wall_ms, result.wall_ms),
+        "paired wall": result.paired_speedup,
+    }[target.clock]
+    if result.error:
+        return speedup, "MISSED: failed"
+    if is_wrong(result):
+        return speedup, "MISSED: wrong result"
+    if speedup is None:
+        return None, "not run"
+    return speedup, "met" if speedup >= target.least_speedup else "MISSED"
+
+
+def is_wrong(result: Result) -> bool:
+    """Written so that a distance of NaN is wrong."""
+    return result.distance is not None and not result.distance <= MOST_DISTANCE
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
