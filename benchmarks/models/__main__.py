@@ -39,12 +39,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add(
         "--kernels",
-        type=int,
-        nargs="?",
-        default=0,
-        const=20,
-        metavar="N",
-        help="store and print each variant's N top kernels (20 without a number)",
+        nargs="+",
+        choices=variants.NAMES,
+        default=[],
+        metavar="NAME",
+        help="also print these variants' slowest kernels outside the floor, and what patch skipped",
     )
     add("--no-resize", action="store_true", help="skip the change of resolution, which recompiles")
     add("--seconds", type=float, default=0.5, help="how long each timing lasts (default: 0.5)")
@@ -68,7 +67,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=Path,
         default=BENCHMARKS / "scratch",
         metavar="DIR",
-        help=f"where to update these workloads in {results.FILE} (default: benchmarks/scratch)",
+        help=f"the folder whose {results.FILE} this run joins (default: benchmarks/scratch)",
     )
     add(
         "--report",
@@ -108,31 +107,32 @@ def plan(options: argparse.Namespace, device: str) -> dict[str, Record]:
             )
             names.remove(name)
         if names:
-            blank = {name: Result() for name in names}
+            blank = {name: Result(description["date"]) for name in names}
             records[workload] = Record(workload, description, variants=blank)
     return records
 
 
-def run(options: argparse.Namespace) -> dict[str, Record]:
+def run(options: argparse.Namespace) -> None:
     if not options.toy and not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU. --report prints stored results without one.")
     device = "cpu" if options.toy else "cuda"
     records = plan(options, device)
     if not records:
         sys.exit("None of these workloads has one of these variants.")
-    if not options.toy:
+    if not options.toy and any(map(variants.is_patched, options.variants)):
         machine.build_normkern(device)
     seconds, processes = (0, 1) if options.toy else (options.seconds, options.processes)
-    settings = Settings(seconds, options.timeout, options.kernels, resize=not options.no_resize)
+    settings = Settings(seconds, options.timeout, resize=not options.no_resize)
     schedule.run(records, device, processes, settings, options.out)
-    return records
 
 
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
-    records = results.read(options.report) if options.report else run(options)
-    if not records:
-        sys.exit(f"There are no results in {options.report / results.FILE}.")
+    if not options.report:
+        run(options)
+    folder = options.report or options.out
+    if not (records := results.read(folder)):
+        sys.exit(f"There are no results in {folder / results.FILE}.")
     print(report.render(records, options.workloads, options.kernels))
 
 

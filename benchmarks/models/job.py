@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchmarks.models import session
 from benchmarks.models.memory import Budget
 from benchmarks.models.results import Record
 from benchmarks.models.session import Failure, Session
+from benchmarks.models.variants import PATCHED_COMPILE
 from benchmarks.models.workloads import WORKLOADS
 from benchmarks.worker import Worker, WorkerError
 
@@ -20,7 +22,6 @@ STARTED = time.monotonic()
 class Settings:
     seconds: float
     timeout: float
-    top_kernels: int
     resize: bool
 
 
@@ -34,12 +35,9 @@ class Job:
     def warm_up(self) -> None:
         """A variant that takes the process down is left out, and the others start again."""
         while not self._loaded and self._sound_variants():
-            self._request("building", None, session.load, self.record.workload)
-            self._loaded = self.record.error is None
-            description = self._call("describing", None, Session.describe)
-            if description is None:
+            self._load()
+            if not self._loaded:
                 return
-            self.record.shape, self._resizes = description
             for name in self._sound_variants():
                 self._measure("warming up", name, Session.warm_up, name)
 
@@ -51,17 +49,28 @@ class Job:
         self._call("loading the profiler", None, Session.load_profiler)
 
     def time_kernels(self) -> None:
-        arguments = self._settings.seconds, self._settings.top_kernels
-        self._measure("kernel time", None, Session.time_kernels, *arguments)
+        self._measure("kernel time", None, Session.time_kernels, self._settings.seconds)
 
     def resize(self) -> None:
         if self._resizes and self._settings.resize:
             for name in self._sound_variants():
-                self._measure("resizing", name, Session.resize, name)
+                # This one would only repeat the compiled variant's wait.
+                if name != PATCHED_COMPILE:
+                    self._measure("resizing", name, Session.resize, name)
 
     def cancel(self) -> None:
         self._cancelled = True
         self._worker.stop()
+
+    def _load(self) -> None:
+        name = self.record.workload
+        # Imports are slow, so they do not wait for GPU memory or keep it from other workloads.
+        self._request("importing", None, session.import_libraries, name, on_gpu=False)
+        if self.record.error is None and (
+            built := self._request("building", None, session.load, name)
+        ):
+            self.record.shape, self._resizes = built
+            self._loaded = True
 
     def _sound_variants(self) -> list[str]:
         return [name for name, result in self.record.variants.items() if result.error is None]
@@ -80,10 +89,15 @@ class Job:
         return self._request(activity, variant, session.call, method, arguments)
 
     def _request(
-        self, activity: str, variant: str | None, function: Callable[..., Any], *arguments: Any
+        self,
+        activity: str,
+        variant: str | None,
+        function: Callable[..., Any],
+        *arguments: Any,
+        on_gpu: bool = True,
     ) -> Any:
         """The reply, or None after blaming a failure on the variant or else on the workload."""
-        with self._budget.holding(self._workload.working_gib):
+        with self._budget.holding(self._workload.working_gib) if on_gpu else nullcontext():
             if self._cancelled:
                 return None
             try:

@@ -19,6 +19,7 @@ from benchmarks.models.results import Kernel, Profile
 from benchmarks.models.subject import Step
 
 MOST_ROUNDS = 12
+TOP_KERNELS = 15
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 # torch.cuda._sleep launches this kernel, which no model does. One on each side delimits a step.
 MARKER = "spin_kernel"
@@ -52,7 +53,7 @@ def load_profiler() -> None:
         torch.cuda._sleep(1)
 
 
-def measure(steps: dict[str, Step], seconds: float, top: int) -> dict[str, Profile]:
+def measure(steps: dict[str, Step], seconds: float) -> dict[str, Profile]:
     names = []
     with _tracing() as events:
         # This brings the clocks up, and is left out because it has no markers.
@@ -65,7 +66,7 @@ def measure(steps: dict[str, Step], seconds: float, top: int) -> dict[str, Profi
     runs = defaultdict(list)
     for name, launches in zip(names, split(events, len(names)), strict=True):
         runs[name].append(launches)
-    return {name: summarise(runs[name], top) for name in steps}
+    return {name: summarise(runs[name]) for name in steps}
 
 
 def split(events: list[dict[str, Any]], count: int) -> list[list[Launch]]:
@@ -83,18 +84,18 @@ def split(events: list[dict[str, Any]], count: int) -> list[list[Launch]]:
     return [launches[first + 1 : last] for first, last in zip(markers[::2], markers[1::2])]
 
 
-def summarise(runs: list[list[Launch]], top: int) -> Profile:
+def summarise(runs: list[list[Launch]]) -> Profile:
     times = [_milliseconds_by_kernel(run) for run in runs]
     counts = Counter(launch.name for launch in runs[0])
-    typical = {name: statistics.median(each[name] for each in times) for name in counts}
-    outside = {name for name in set().union(*times) if not is_floor(name)}
+    outside = sorted(name for name in set().union(*times) if not is_floor(name))
+    typical = {name: statistics.median(each[name] for each in times) for name in outside}
     return Profile(
         kernel_ms=statistics.median(sum(each.values()) for each in times),
         outside_floor_ms=statistics.median(sum(each[name] for name in outside) for each in times),
         launches=statistics.median_low(map(len, runs)),
         kernels=[
-            Kernel(BOILERPLATE.sub("", name)[:240], typical[name], counts[name], is_floor(name))
-            for name in sorted(typical, key=typical.__getitem__, reverse=True)[:top]
+            Kernel(BOILERPLATE.sub("", name)[:200], typical[name], counts[name])
+            for name in sorted(typical, key=typical.__getitem__, reverse=True)[:TOP_KERNELS]
         ],
     )
 

@@ -4,10 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Condition
 
+from benchmarks import machine
 from benchmarks.models.workloads import WORKLOADS
 
 # A process's CUDA context, and the kernels and workspaces of the libraries that it loads.
 PROCESS_GIB = 0.9
+# The workloads' needs are estimates, and a process that runs out of memory loses its result.
+SPARE_GIB = 3
+
+
+def usable_gib() -> float:
+    return machine.free_memory("cuda") / 2**30 - SPARE_GIB
 
 
 def resident_gib(names: list[str]) -> float:

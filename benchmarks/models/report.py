@@ -11,20 +11,22 @@ from benchmarks.table import align
 LEGEND = """\
 Times are medians for one step. 'outside' is the kernel time outside matrix products, attention and
 convolutions. 'first' is the time to the first result, and 'resized' to the first at another
-resolution. 'distance' is from the stock output, in relative L2 norm; ! marks a wrong result."""
+resolution. 'distance' is from the stock output, in relative L2 norm; ! marks a wrong result.
+A variant marked * comes from an earlier run."""
 HEADINGS = (
     *("wall ms", "vs stock", "kernel ms", "vs stock", "outside ms", "launches"),
     *("peak GiB", "first s", "resized s", "distance"),
 )
 
 
-def render(records: dict[str, Record], workloads: list[str], top_kernels: int = 0) -> str:
+def render(records: dict[str, Record], workloads: list[str], kernels_of: list[str]) -> str:
+    """`kernels_of` names the variants whose kernels are listed."""
     shown = [records[name] for name in workloads if name in records]
-    blocks = [*_kernels(shown, top_kernels), *failures(shown), LEGEND, *_figures(shown)]
+    blocks = [*_kernels(shown, kernels_of), *_failures(shown), LEGEND, *_figures(shown)]
     return "\n\n".join([*blocks, _targets(records, workloads)])
 
 
-def failures(records: list[Record]) -> Iterator[str]:
+def _failures(records: list[Record]) -> Iterator[str]:
     for record in records:
         if record.error:
             yield f"{record.workload} failed in {record.error}"
@@ -46,7 +48,8 @@ def _figures(records: list[Record]) -> Iterator[str]:
             stock = record.variants.get(STOCK, Result())
             for index, (name, result) in enumerate(record.variants.items()):
                 label = {0: record.workload, 1: f"  {record.shape}"}.get(index, "")
-                lines.append([label, name, *_row(result, stock)])
+                mark = "" if result.date == record.machine["date"] else " *"
+                lines.append([label, name + mark, *_row(result, stock)])
         yield f"{heading}\n{align(lines, left=(0, 1))}"
 
 
@@ -66,16 +69,22 @@ def _row(result: Result, stock: Result) -> list[str]:
     ]
 
 
-def _kernels(records: list[Record], top: int) -> Iterator[str]:
+def _kernels(records: list[Record], variants: list[str]) -> Iterator[str]:
     for record in records:
         for name, result in record.variants.items():
-            lines = [
-                [f"{milliseconds:.4f}", str(launches), "floor" if in_floor else "", kernel]
-                for kernel, milliseconds, launches, in_floor in result.kernels[:top]
-            ]
-            if lines:
-                heading = ["ms", "launches", "", f"[{record.workload}, {name}]"]
-                yield align([heading, *lines], left=(2, 3))
+            if name in variants:
+                lines = [["ms", "launches", f"[{record.workload}, {name}]"]] + [
+                    [f"{milliseconds:.4f}", str(launches), kernel]
+                    for kernel, milliseconds, launches in result.kernels
+                ]
+                yield "\n".join([align(lines, left=(2,)), *_coverage(result)])
+
+
+def _coverage(result: Result) -> Iterator[str]:
+    if result.patched is not None:
+        yield f"patched {result.patched} modules"
+    for reason, count in result.skipped.items():
+        yield f"skipped {count}: {reason}"
 
 
 def _targets(records: dict[str, Record], workloads: list[str]) -> str:

@@ -1,7 +1,7 @@
 """models.jsonl: a line for each workload, with the machine that it ran on."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ class Kernel(NamedTuple):
     name: str
     milliseconds: float
     launches: int
-    in_floor: bool
 
 
 class Profile(NamedTuple):
@@ -26,6 +25,7 @@ class Profile(NamedTuple):
 class Result:
     """One variant's figures for one step. Those that were not measured are None."""
 
+    date: str = ""  # Of the run that measured it.
     wall_ms: float | None = None
     kernel_ms: float | None = None
     outside_floor_ms: float | None = None
@@ -37,12 +37,17 @@ class Result:
     # For the patched and compiled model: its speed-up over the compiled one, run in pairs.
     paired_speedup: float | None = None
     paired_error: float | None = None
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)  # The slowest outside the floor.
+    # For a patched variant: how many modules `patch` changed, and how many it left for each reason.
+    patched: int | None = None
+    skipped: dict[str, int] = field(default_factory=dict)
     error: str | None = None
 
 
 @dataclass
 class Record:
+    """The machine and the shape are those of the latest run."""
+
     workload: str
     machine: dict[str, Any]
     shape: str = ""
@@ -53,16 +58,21 @@ class Record:
 def read(folder: Path) -> dict[str, Record]:
     path, records = folder / FILE, {}
     for line in map(json.loads, path.read_text().splitlines() if path.exists() else []):
-        # A line in another format must not cost a run its results.
-        if "variants" in line:
-            variants = {name: _result(each) for name, each in line["variants"].items()}
-            records[line["workload"]] = Record(**{**line, "variants": variants})
+        variants = {name: _result(each) for name, each in line["variants"].items()}
+        records[line["workload"]] = Record(**{**line, "variants": variants})
     return records
 
 
-def replace(folder: Path, record: Record) -> None:
-    """Keeps the other workloads' records. The file is whole even if the run is killed."""
-    records = {**read(folder), record.workload: record}
+def merge(folder: Path, record: Record) -> None:
+    """Keeps the other workloads, and this one's other variants if they ran on the same kind of GPU.
+
+    The file is replaced in one step, so it is whole even if the run is killed.
+    """
+    records = read(folder)
+    earlier = records.get(record.workload)
+    if earlier and earlier.machine["gpu"] == record.machine["gpu"]:
+        record = replace(record, variants={**earlier.variants, **record.variants})
+    records[record.workload] = record
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{FILE}.new"
     draft.write_text("".join(json.dumps(asdict(each)) + "\n" for each in records.values()))

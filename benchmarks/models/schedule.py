@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
 
-from benchmarks import machine
 from benchmarks.models import memory, results
 from benchmarks.models.job import Job, Settings
 from benchmarks.models.results import Record
@@ -29,7 +28,7 @@ def run(
     records: dict[str, Record], device: str, processes: int, settings: Settings, out: Path
 ) -> None:
     """Fills in the records, and writes each to `out` whenever it has been through a phase."""
-    free_gib = machine.free_memory(device) / 2**30 if device == "cuda" else float("inf")
+    free_gib = memory.usable_gib() if device == "cuda" else float("inf")
     workers: list[Worker] = []
     try:
         for wave in memory.waves(list(records), free_gib, processes):
@@ -52,7 +51,7 @@ def _run_phase(phase: Phase, jobs: list[Job], at_once: int, out: Path) -> None:
     def advance(job: Job) -> None:
         phase(job)
         with writing:
-            results.replace(out, job.record)
+            results.merge(out, job.record)
 
     with ThreadPoolExecutor(at_once) as threads:
         try:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo.config
+import torch._inductor.config
 from torch import Tensor, nn
 
 from benchmarks.models import kernels, variants, wall
@@ -20,7 +22,7 @@ from benchmarks.timing import CaptureError
 # For each variant, some fields of its Result.
 Figures = dict[str, dict[str, Any]]
 
-# By default each process would start as many as there are cores.
+# By default each process would start a compiling subprocess for every core.
 COMPILE_THREADS = 4
 
 
@@ -47,9 +49,8 @@ class Session:
 
     def warm_up(self, name: str) -> Figures:
         start = time.perf_counter()
-        model = variants.make(
-            name, self._subject, "inductor" if self._device == "cuda" else "eager"
-        )
+        backend = "inductor" if self._device == "cuda" else "eager"
+        model, coverage = variants.make(name, self._subject, backend)
         step = self._subject.step(model)
         wall.milliseconds(step, self._device)
         seconds = time.perf_counter() - start
@@ -57,7 +58,7 @@ class Session:
         wall.milliseconds(step, self._device)
         distance = _distance(_output(step), self._expected)
         self._models[name], self._steps[name] = model, step
-        return {name: {"first_seconds": seconds, "distance": distance}}
+        return {name: {"first_seconds": seconds, "distance": distance, **coverage}}
 
     def time_wall(self, seconds: float) -> Figures:
         # Besides finding the peaks, this round fills the allocator's cache.
@@ -75,8 +76,8 @@ class Session:
     def load_profiler(self) -> None:
         kernels.load_profiler()
 
-    def time_kernels(self, seconds: float, top: int) -> Figures:
-        profiles = kernels.measure(self._steps, seconds, top)
+    def time_kernels(self, seconds: float) -> Figures:
+        profiles = kernels.measure(self._steps, seconds)
         return {name: profile._asdict() for name, profile in profiles.items()}
 
     def resize(self, name: str) -> Figures:
@@ -98,15 +99,26 @@ class Session:
 _session: Session | None = None
 
 
-def load(workload: str, device: str) -> Failure | None:
-    """Makes `workload` this process's session, in place of any other."""
+def import_libraries(workload: str, device: str) -> Failure | None:
+    """Building the toy imports all that the real model needs, and takes no GPU memory."""
 
-    def start() -> None:
+    def build_toy() -> None:
+        _configure_libraries()
+        WORKLOADS[workload].build(torch.device("cpu"), True)
+
+    return _guarded(build_toy)
+
+
+def load(workload: str, device: str) -> tuple[str, bool] | Failure:
+    """Makes `workload` this process's session, in place of any other, and describes it."""
+
+    def start() -> tuple[str, bool]:
         global _session
         _session = None
         gc.unfreeze()
-        _configure_libraries()
+        torch.compiler.reset()
         _session = Session(workload, device)
+        return _session.describe()
 
     return _guarded(start)
 
@@ -117,8 +129,7 @@ def call(method: Callable[..., Any], arguments: tuple[Any, ...], device: str) ->
 
 def _configure_libraries() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(COMPILE_THREADS))
-    torch.compiler.reset()
+    torch._inductor.config.compile_threads = COMPILE_THREADS
     # A block that uses a cache is compiled once for each layer and variant. Past the limit it
     # would silently run eagerly.
     torch._dynamo.config.recompile_limit = 64

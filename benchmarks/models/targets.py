@@ -46,8 +46,9 @@ TARGETS = (
 
 def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str]:
     """The speed-up, if it was measured, and the verdict."""
-    results = records[target.workload].variants if target.workload in records else {}
-    result, baseline = (results.get(name, Result()) for name in (target.variant, target.baseline))
+    record = records.get(target.workload, Record(target.workload, {}))
+    result = record.variants.get(target.variant, Result())
+    baseline = record.variants.get(target.baseline, Result())
     speedup = {
         "kernel": ratio(baseline.kernel_ms, result.kernel_ms),
         "wall": ratio(baseline.wall_ms, result.wall_ms),
@@ -58,8 +59,10 @@ def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str
     if is_wrong(result):
         return speedup, "MISSED: wrong result"
     if speedup is None:
-        return None, "not run"
-    return speedup, "met" if speedup >= target.least_speedup else "MISSED"
+        return None, "no figure" if record.error or baseline.error else "not run"
+    verdict = "met" if speedup >= target.least_speedup else "MISSED"
+    one_run = target.clock == "paired wall" or result.date == baseline.date
+    return speedup, verdict if one_run else f"{verdict}, across runs"
 
 
 def is_wrong(result: Result) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import Counter
 from importlib import import_module, util
 from types import MethodType
 from typing import Any
@@ -29,9 +30,16 @@ def is_available(name: str, device: str) -> bool:
     return name != LIGER or (device == "cuda" and util.find_spec("liger_kernel") is not None)
 
 
-def make(name: str, subject: Subject, backend: str) -> nn.Module:
-    """A name is the changes that it makes to the stock model, joined by plus signs."""
-    changes = name.split("+")
+def is_patched(name: str) -> bool:
+    return PATCHED in name.split("+")
+
+
+def make(name: str, subject: Subject, backend: str) -> tuple[nn.Module, dict[str, Any]]:
+    """The model, and the fields of its Result that tell what `patch` did.
+
+    A name is the changes that it makes to the stock model, joined by plus signs.
+    """
+    changes, coverage = name.split("+"), {}
     if CHANNELS_LAST in changes:
         model: Any = copy.deepcopy(subject.model)
         model.to(memory_format=torch.channels_last)
@@ -43,10 +51,15 @@ def make(name: str, subject: Subject, backend: str) -> nn.Module:
     if LIGER in changes:
         _use_liger(model)
     if PATCHED in changes:
-        nk.patch(model)
+        report = nk.patch(model)
+        coverage = {"patched": len(report.patched), "skipped": _count(report.skipped)}
     if COMPILE in changes:
         subject.compile(model, backend)
-    return model
+    return model, coverage
+
+
+def _count(reasons: dict[str, str]) -> dict[str, int]:
+    return dict(Counter(reasons.values()))
 
 
 def _use_rms_norm(model: nn.Module) -> None:

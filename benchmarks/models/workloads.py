@@ -20,7 +20,8 @@ from benchmarks.models.subject import Subject
 EAGER = (v.STOCK, v.PATCHED)
 COMPILED = (v.COMPILE, v.PATCHED_COMPILE)
 USUAL = (*EAGER, *COMPILED)
-TRAINING = (*EAGER, v.LIGER, *COMPILED)
+LANGUAGE = (*EAGER, v.RMS_NORM, *COMPILED)
+TRAINING = (*EAGER, v.RMS_NORM, v.LIGER, *COMPILED)
 LAYOUTS = (*EAGER, v.CHANNELS_LAST, v.PATCHED_CHANNELS_LAST, *COMPILED)
 
 
@@ -36,9 +37,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "qwen3-prefill": Workload(partial(language.prefill, QWEN3_1_7B), USUAL, 0.9, 1),
+    "qwen3-prefill": Workload(partial(language.prefill, QWEN3_1_7B), LANGUAGE, 0.9, 1),
     "qwen3-training": Workload(partial(language.training, QWEN3_1_7B), TRAINING, 0.9, 10),
-    "qwen3-graph": Workload(partial(language.graph_decode, QWEN3_1_7B), USUAL, 1.0, 0.5),
+    "qwen3-graph": Workload(partial(language.graph_decode, QWEN3_1_7B), LANGUAGE, 1.0, 0.5),
     "qwen3-decode": Workload(
         partial(language.eager_decode, WHOLE_QWEN3_1_7B), (*EAGER, v.RMS_NORM), 3.4, 1, patience=5
     ),
@@ -49,9 +50,9 @@ WORKLOADS = {
         0.5,
         patience=3,
     ),
-    "llama-prefill": Workload(partial(language.prefill, LLAMA_8B), USUAL, 1.8, 1.5),
+    "llama-prefill": Workload(partial(language.prefill, LLAMA_8B), LANGUAGE, 1.8, 1.5),
     "llama-training": Workload(partial(language.training, LLAMA_8B), TRAINING, 1.8, 9),
-    "llama-graph": Workload(partial(language.graph_decode, LLAMA_8B), USUAL, 1.9, 0.5),
+    "llama-graph": Workload(partial(language.graph_decode, LLAMA_8B), LANGUAGE, 1.9, 0.5),
     "qwen3-moe-prefill": Workload(partial(language.prefill, QWEN3_30B_A3B), USUAL, 2.4, 2),
     # Its attention is eager and stores every score, which would dominate longer sequences.
     "gpt-oss-prefill": Workload(
