@@ -25,6 +25,15 @@ pytest.importorskip("diffusers")
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As in the benchmark's workers. Toy convolutions are much slower on contended threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def record(gpu="H100", date="today", **variants):
     return Record("flux", {"gpu": gpu, "date": date, "versions": {}}, variants=variants)
 
