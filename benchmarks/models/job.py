@@ -34,10 +34,7 @@ class Job:
 
     def warm_up(self) -> None:
         """A variant that takes the process down is left out, and the others start again."""
-        while not self._loaded and self._sound_variants():
-            self._load()
-            if not self._loaded:
-                return
+        while not self._loaded and self._sound_variants() and self._load():
             for name in self._sound_variants():
                 self._measure("warming up", name, Session.warm_up, name)
 
@@ -62,15 +59,16 @@ class Job:
         self._cancelled = True
         self._worker.stop()
 
-    def _load(self) -> None:
+    def _load(self) -> bool:
         name = self.record.workload
         # Imports are slow, so they do not wait for GPU memory or keep it from other workloads.
         self._request("importing", None, session.import_libraries, name, on_gpu=False)
-        if self.record.error is None and (
-            built := self._request("building", None, session.load, name)
-        ):
-            self.record.shape, self._resizes = built
+        if self.record.error:
+            return False
+        if description := self._request("building", None, session.load, name):
+            self.record.shape, self._resizes = description
             self._loaded = True
+        return self._loaded
 
     def _sound_variants(self) -> list[str]:
         return [name for name, result in self.record.variants.items() if result.error is None]
