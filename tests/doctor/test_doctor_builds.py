@@ -54,8 +54,10 @@ def test_a_binary_without_architectures_in_its_metadata(package):
 def test_a_jit_build(package, monkeypatch, from_hub, why):
     if from_hub:
         (package / "metadata.json").write_text("{}")
-    monkeypatch.setattr(builds, "load_kernels", lambda: package / "cached.so")
+    libraries = {name: package / "cache" / name / f"{name}.so" for name in ("common", "family")}
+    monkeypatch.setattr(builds, "load_kernels", lambda: libraries)
     monkeypatch.setattr(builds, "choose_targets", lambda: [Target.native(121)])
     build = builds.load()
     assert build.description.startswith("JIT") and why in build.description
+    assert build.library == package / "cache"
     assert build.describe_fp4(121) == "in hardware"

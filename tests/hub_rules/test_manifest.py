@@ -9,7 +9,7 @@ import sys
 import pytest
 from ci_tools import ROOT, installed, on_path
 
-from normkern._jit.sources import parse_manifest
+from normkern._jit.sources import COMMON, parse_manifest, read_sources
 
 TEXT = (ROOT / "build.toml").read_text()
 TABLES = parse_manifest(TEXT)
@@ -58,6 +58,30 @@ def test_sources_include_only_listed_headers():
     for path in LISTED:
         included = set(re.findall(r'^#include "(.+)"', (ROOT / path).read_text(), re.MULTILINE))
         assert included - {"registration.h"} <= LISTED, path
+
+
+def test_binding_files_find_the_builders_header():
+    """The builder writes registration.h into torch-ext, and the binding files lie below it."""
+    assert "torch-ext" in TABLES["torch"]["include"]
+
+
+def test_no_file_is_compiled_twice():
+    """The builder links every table into one binary."""
+    paths = [unit.path for units in read_sources(ROOT).units.values() for unit in units]
+    assert len(paths) == len(set(paths))
+
+
+def test_each_family_registers_its_kernels_in_one_block():
+    """A family's library has one entry point, which that block defines."""
+    sources = read_sources(ROOT)
+    for family, units in sources.units.items():
+        blocks = [
+            unit.path
+            for unit in units
+            for _ in re.findall(rb"^STABLE_TORCH_LIBRARY", sources.files[unit.path], re.MULTILINE)
+        ]
+        expected = "torch_binding" if family == COMMON else f"binding/{family}"
+        assert blocks == [f"torch-ext/{expected}.cpp"]
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

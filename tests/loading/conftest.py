@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -15,17 +16,36 @@ from ci_tools import nvcc_for
 from normkern._jit.sources import PACKAGE
 
 TINY_INIT = """
+import torch
+
 from ._jit import load_kernels
-from ._ops import ops
+from ._ops import add_op_namespace_prefix, ops
+
+if not hasattr(ops, "answer"):
+    torch.library.define(add_op_namespace_prefix("answer"), "() -> int")
+    torch.library.define(add_op_namespace_prefix("question"), "() -> int")
+    torch.library.define(add_op_namespace_prefix("impose_limit"), "(int value) -> ()")
 
 def answer():
-    load_kernels()
+    load_kernels("answer")
     return ops.answer()
+
+def question():
+    load_kernels("question")
+    return ops.question()
+
+def impose_limit(value):
+    load_kernels("common")
+    ops.impose_limit(value)
 """
 
 
 class TinyCheckout:
-    """The project in tiny/ with normkern's loader. Its one op, `answer`, returns 42."""
+    """The project in tiny/ with normkern's loader.
+
+    Its two families each have one op: `answer` returns 42 and `question` 54, unless
+    `impose_limit` has set a lower limit.
+    """
 
     def __init__(self, root):
         self.root = root
@@ -51,6 +71,13 @@ class TinyCheckout:
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+
+    def python(self, code, **variables):
+        """Runs `code` in another process, which must succeed."""
+        command, env = [sys.executable, "-c", code], {**self.environment(), **variables}
+        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return result
 
     def environment(self):
         """For another Python process that imports this checkout and builds for an H100."""
@@ -88,6 +115,22 @@ def nvcc():
 @pytest.fixture
 def tiny(tmp_path, nvcc, cache, set_gpus):
     return TinyCheckout(tmp_path / "tiny checkout")
+
+
+@pytest.fixture(scope="session")
+def filled_cache(tmp_path_factory, nvcc):
+    """A cache with every family of an unedited tiny checkout. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("filled")
+    code = "import normkern; normkern.load_kernels()"
+    TinyCheckout(folder / "checkout").python(code, NORMKERN_CACHE=str(folder / "cache"))
+    return folder / "cache"
+
+
+@pytest.fixture
+def built(tiny, cache, filled_cache):
+    """`tiny`, with a cache that was filled at another path by another version of its Python."""
+    shutil.copytree(filled_cache, cache)
+    return tiny
 
 
 @pytest.fixture

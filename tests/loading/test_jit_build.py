@@ -1,10 +1,13 @@
 """Compiling and loading, with the real compilers on a tiny project."""
 
+import ctypes
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +18,9 @@ def test_first_use_compiles_and_later_ones_load_quickly(tiny, capfd, monkeypatch
     assert capfd.readouterr().err == ""
     assert module.answer() == 42
     progress = capfd.readouterr().err
-    assert all(text in progress for text in ("compiling 2 files for sm_90", "[1/2]", "[2/2]"))
+    assert all(text in progress for text in ("compiling 4 files for sm_90", "[1/4]", "[4/4]"))
+    assert re.search(r"built common, answer in \d+ s \([1-9]\d* CPU s\)", progress)
+    assert "question" not in progress
 
     monkeypatch.setenv("CXX", "no-such-compiler")
     seconds = []
@@ -38,14 +43,14 @@ def test_gb10_gets_its_a_target_and_needs_no_python_headers(tiny, set_gpus):
 #error the build must not rely on this
 #endif
 """
-    tiny.edit("common/answer.h", "#pragma once", "#pragma once" + guard)
-    library = tiny.import_anew().load_kernels()
+    tiny.edit("common/constants.h", "#pragma once", "#pragma once" + guard)
+    library = tiny.import_anew().load_kernels("answer")["answer"]
     assert b"sm_121a" in library.read_bytes()
 
 
 def test_several_targets_and_ptx_go_into_one_library(tiny, monkeypatch):
     monkeypatch.setenv("NORMKERN_ARCH", "sm_80,compute_75")
-    library = tiny.import_anew().load_kernels()
+    library = tiny.import_anew().load_kernels("answer")["answer"]
     log = library.with_name("build.log").read_text()
     assert "arch=compute_75,code=compute_75" in log
     assert "arch=compute_80,code=sm_80" in log
@@ -75,14 +80,14 @@ def test_nvcc_from_pip_builds_without_a_toolkit(tiny, nvcc, tmp_path, monkeypatc
     monkeypatch.setattr(
         os.path, "isfile", lambda p: p == pip_nvcc if str(p).endswith("/nvcc") else is_file(p)
     )
-    library = tiny.import_anew().load_kernels()
+    library = tiny.import_anew().load_kernels("answer")["answer"]
     assert str(pip_nvcc) in library.with_name("build.log").read_text()
 
 
-def test_a_compiler_error_is_quoted_and_logged_and_not_cached(tiny, monkeypatch):
-    tiny.edit("kernel/answer.cu", "FROM_MANIFEST", "undefined_name")
-    module = tiny.import_anew()
-    with pytest.raises(RuntimeError, match=r"(?s)kernel/answer\.cu.*undefined_name") as failure:
+def test_a_compiler_error_is_quoted_and_logged_and_not_cached(built, monkeypatch):
+    built.edit("answer/answer.cu", "FROM_MANIFEST", "undefined_name")
+    module = built.import_anew()
+    with pytest.raises(RuntimeError, match=r"(?s)answer/answer\.cu.*undefined_name") as failure:
         module.answer()
     with open(re.search(r"The log is (.*build\.log)", str(failure.value))[1]) as log:
         assert "undefined_name" in log.read()
@@ -91,25 +96,62 @@ def test_a_compiler_error_is_quoted_and_logged_and_not_cached(tiny, monkeypatch)
     assert module.answer() == 3
 
 
-def test_a_header_missing_from_build_toml_is_an_error(tiny):
-    tiny.edit("build.toml", '"common/answer.h",', "")
-    with pytest.raises(RuntimeError, match=r"common/answer\.h: No such file"):
-        tiny.import_anew().answer()
+def test_a_header_missing_from_build_toml_is_an_error(built):
+    built.edit("build.toml", '"common/constants.h",', "")
+    with pytest.raises(RuntimeError, match=r"common/constants\.h: No such file"):
+        built.import_anew().answer()
 
 
-def test_a_missing_function_is_found_when_linking(tiny):
-    tiny.edit("kernel/answer.cu", "int answer()", "int another()")
-    with pytest.raises(RuntimeError, match=r"(?s)could not build normkern\.so.*answer\(\)"):
-        tiny.import_anew().answer()
+def test_a_missing_function_is_found_when_linking(built):
+    built.edit("question/question.cpp", "int question()", "int another()")
+    with pytest.raises(RuntimeError, match=r"(?s)could not build question\.so.*question\(\)"):
+        built.import_anew().question()
 
 
-def test_a_library_that_will_not_load_says_why(tiny, monkeypatch):
+def test_a_library_that_will_not_load_says_why(built, monkeypatch):
     def refuse(path):
-        raise OSError(path) from OSError("failed to map segment from shared object")
+        raise OSError("failed to map segment from shared object")
 
-    monkeypatch.setattr(torch.ops, "load_library", refuse)
+    monkeypatch.setattr(ctypes, "PyDLL", refuse)
     with pytest.raises(RuntimeError, match=r"(?s)failed to map.*build\.log.*NORMKERN_CACHE"):
+        built.import_anew().answer()
+
+
+def test_a_kernel_that_torch_refuses_is_an_error_and_no_crash(built):
+    built.edit("torch-ext/binding/question.cpp", '"question"', '"not a name"')
+    with pytest.raises(RuntimeError, match="could not register its kernels"):
+        built.import_anew().question()
+
+
+def test_a_cache_that_forbids_programs_is_found_before_compiling(tiny, cache, monkeypatch):
+    access = os.access
+    monkeypatch.setattr(
+        os, "access", lambda p, mode: cache not in Path(p).parents and access(p, mode)
+    )
+    with pytest.raises(RuntimeError, match=r"does not let programs run.*NORMKERN_CACHE"):
         tiny.import_anew().answer()
+
+
+def test_cxx_may_be_a_command_with_arguments(tiny, tmp_path, monkeypatch, write_script):
+    calls = tmp_path / "calls"
+    ccache = write_script(tmp_path / "it's, odd/ccache", f'echo "$@" >>"{calls}"; exec "$@"')
+    monkeypatch.setenv("CXX", shlex.join([str(ccache), "g++", "-DFROM_CXX=4"]))
+    tiny.edit("answer/answer.cu", "FROM_MANIFEST", "FROM_CXX")
+    assert tiny.import_anew().answer() == 6
+    assert "torch-ext/binding/answer.cpp" in calls.read_text()
+
+
+def test_torch_and_the_compilers_may_lie_under_any_path(
+    tiny, nvcc, tmp_path, monkeypatch, write_script
+):
+    site = tmp_path / 'it\'s a "site", $HOME'
+    monkeypatch.setenv("CXX", str(write_script(site / "bin/g++", 'exec c++ "$@"')))
+    write_script(site / "cuda/bin/nvcc", f'exec "{nvcc}" "$@"')
+    (site / "cuda/lib").symlink_to(nvcc.parent.parent / "lib")
+    monkeypatch.setenv("CUDA_HOME", str(site / "cuda"))
+    (site / "torch").symlink_to(Path(torch.__file__).parent)
+    monkeypatch.setattr(torch, "__file__", str(site / "torch/__init__.py"))
+    assert tiny.import_anew().answer() == 42
 
 
 def test_no_cxx_compiler_says_what_to_install(tiny, monkeypatch):

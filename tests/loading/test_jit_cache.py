@@ -1,5 +1,7 @@
 """The cache: when it is stale, who may build, and where it lives."""
 
+import errno
+import fcntl
 import os
 import re
 import signal
@@ -30,41 +32,36 @@ print([process.exitcode for process in processes])
 """
 
 
-def python(tiny, code):
-    command = [sys.executable, "-c", code]
-    result = subprocess.run(
-        command, env=tiny.environment(), capture_output=True, text=True, timeout=600
-    )
-    assert result.returncode == 0, result.stderr
-    return result
+def library_of(module, family):
+    """Gets the family's library without loading it."""
+    jit = module._jit
+    sources, targets = jit.sources.own_sources(), jit.targets.choose_targets()
+    return jit.libraries.ensure_libraries(jit.recipes.family_recipes(sources, [family], targets))[
+        family
+    ]
 
 
-def test_a_changed_header_with_its_old_timestamp_is_a_second_version(tiny):
-    first = tiny.import_anew()
-    header = tiny.root / "common/answer.h"
+@pytest.fixture
+def hide_nvcc(monkeypatch):
+    is_file = os.path.isfile
+    monkeypatch.setattr(os.path, "isfile", lambda p: not str(p).endswith("/nvcc") and is_file(p))
+
+
+def test_a_changed_header_with_its_old_timestamp_is_a_second_version(built):
+    first = built.import_anew()
+    header = built.root / "common/constants.h"
     before = header.stat()
-    tiny.edit("common/answer.h", "= 2", "= 3")
+    built.edit("common/constants.h", "= 2", "= 3")
     os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
-    second = tiny.import_anew()
+    second = built.import_anew()
     assert (first.answer(), second.answer(), first.answer()) == (42, 43, 42)
 
 
-def test_changed_python_is_a_second_version(tiny):
-    first = tiny.import_anew()
-    assert tiny.import_anew().ops is first.ops
-    tiny.edit("torch-ext/normkern/__init__.py", "def answer", "\ndef answer")
-    assert tiny.import_anew().ops is not first.ops
-
-
-def test_another_gpu_or_nvcc_rebuilds(tiny, nvcc, set_gpus, tmp_path, monkeypatch, write_script):
-    jit = tiny.import_anew()._jit
-
-    def library():
-        return jit.loader.ensure_library(jit.sources.own_sources())
-
-    for_h100 = library()
+def test_another_gpu_or_nvcc_rebuilds(built, nvcc, set_gpus, tmp_path, monkeypatch, write_script):
+    module = built.import_anew()
+    for_h100 = library_of(module, "answer")
     set_gpus(("NVIDIA A100", 8, 0))
-    for_a100 = library()
+    for_a100 = library_of(module, "answer")
     assert b"sm_80" in for_a100.read_bytes()
     assert b"sm_80" not in for_h100.read_bytes()
 
@@ -72,18 +69,66 @@ def test_another_gpu_or_nvcc_rebuilds(tiny, nvcc, set_gpus, tmp_path, monkeypatc
     other_nvcc = write_script(tmp_path / "cuda/bin/nvcc", other)
     (tmp_path / "cuda/lib").symlink_to(nvcc.parent.parent / "lib")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    assert str(other_nvcc) in library().with_name("build.log").read_text()
+    assert str(other_nvcc) in library_of(module, "answer").with_name("build.log").read_text()
 
 
-def test_a_truncated_library_is_rebuilt(tiny):
-    module = tiny.import_anew()
-    library = module._jit.loader.ensure_library(module._jit.sources.own_sources())
-    os.truncate(library, library.stat().st_size // 2)
+@pytest.mark.parametrize("damaged", ["answer/*.so", "common/*.so", "question/*.*o"])
+def test_a_truncated_file_is_rebuilt(built, cache, damaged):
+    files = list(cache.glob(f"*/*/{damaged}"))
+    assert files
+    for file in files:
+        os.truncate(file, file.stat().st_size // 2)
+    module = built.import_anew()
+    assert (module.answer(), module.question()) == (42, 54)
+
+
+def test_a_moved_cache_loads_with_no_programs_and_no_object_files(built, cache):
+    for file in cache.rglob("*.o"):
+        file.unlink()
+    before = set(cache.rglob("*"))
+    code = """
+import os, normkern
+os.path.isfile = lambda path: False  # Hides the toolkit in /usr/local.
+print(normkern.question(), normkern.answer())
+"""
+    # The flags stand for any setting of the build machine that this one does not share.
+    assert built.python(code, PATH="", NVCC_APPEND_FLAGS="-lineinfo").stdout == "54 42\n"
+    assert set(cache.rglob("*")) == before
+
+
+def test_another_nvcc_without_a_host_compiler_loads_the_cache(
+    built, tmp_path, monkeypatch, write_script
+):
+    write_script(tmp_path / "cuda/bin/nvcc", "echo V12.99.1 compute_90")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert built.import_anew().answer() == 42
+
+
+def test_without_nvcc_a_stale_family_is_an_error(built, hide_nvcc):
+    built.edit("question/question.cpp", "52", "53")
+    module = built.import_anew()
     assert module.answer() == 42
+    with pytest.raises(RuntimeError, match="no suitable nvcc"):
+        module.question()
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_builds(built, cache, code, monkeypatch, capfd):
+    def refuse(file, operation):
+        raise OSError(code, os.strerror(code))
+
+    (folder,) = cache.glob("*/*/question")
+    (folder / "scratch-of-another-process").mkdir()
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    built.edit("question/question.cpp", "52", "53")
+    assert built.import_anew().question() == 55
+    assert f"cannot lock {folder} ({os.strerror(code)})" in capfd.readouterr().err
+    assert (folder / "scratch-of-another-process").exists()
 
 
 def test_eight_processes_on_an_empty_cache_build_once(tiny):
-    result = python(tiny, EIGHT_PROCESSES)
+    result = tiny.python(EIGHT_PROCESSES)
     assert result.stdout.strip() == str([0] * 8)
     assert result.stderr.count("normkern: compiling") == 1
     assert "waiting for another process" in result.stderr
@@ -104,9 +149,9 @@ def test_a_killed_build_leaves_no_lock_and_no_litter(tiny, cache, tmp_path, writ
     builder = subprocess.Popen([sys.executable, "-c", code], env=env, start_new_session=True)
     try:
         assert builder.wait(timeout=600) == -signal.SIGKILL
-        assert list(cache.glob("*/scratch-*"))
-        assert python(tiny, "import normkern; print(normkern.answer())").stdout == "42\n"
-        assert not list(cache.glob("*/scratch-*"))
+        assert list(cache.glob("*/*/*/scratch-*"))
+        assert tiny.python("import normkern; print(normkern.answer())").stdout == "42\n"
+        assert not list(cache.glob("*/*/*/scratch-*"))
     finally:
         os.killpg(builder.pid, signal.SIGKILL)
 
@@ -138,7 +183,7 @@ def test_the_cache_variable_wins_over_the_usual_places(no_home, tmp_path, monkey
 
 
 def test_an_unwritable_home_falls_back_to_a_private_folder(tiny, no_home):
-    assert no_home in tiny.import_anew().load_kernels().parents
+    assert no_home in tiny.import_anew().load_kernels("common")["common"].parents
     assert no_home.stat().st_mode & 0o777 == 0o700
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _FIRST_WITH_FP4 = 100
 @dataclass(frozen=True)
 class LoadedBuild:
     description: str
-    library: Path
+    library: Path  # The prebuilt binary, or the folder of the families' libraries.
     targets: list[Target]  # Empty if a binary's metadata does not name them.
 
     def code_for(self, capability: int) -> Target | None:
@@ -54,7 +55,7 @@ def prebuilt_library() -> Path | None:
 
 
 def load() -> LoadedBuild:
-    """Describes the build, after compiling it if need be."""
+    """Describes the build, after compiling every family that the cache lacks."""
     metadata_file = PACKAGE / "metadata.json"
     from_hub = metadata_file.exists()
     library = prebuilt_library()
@@ -70,7 +71,8 @@ def load() -> LoadedBuild:
         why = 'no binary matched this machine, or revision="v1-jit" was asked for'
     else:
         why = "a wheel or a checkout holds no binary"
-    return LoadedBuild(f"JIT, compiled here because {why}", load_kernels(), choose_targets())
+    folder = Path(os.path.commonpath(list(load_kernels().values())))
+    return LoadedBuild(f"JIT, compiled here because {why}", folder, choose_targets())
 
 
 def _targets(arch: str) -> list[Target]:

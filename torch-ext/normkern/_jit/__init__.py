@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels on first use, where there is no prebuilt binary."""
+"""Compiles each family of CUDA kernels on first use, where there is no prebuilt binary."""
 
 from .loader import load_kernels
 from .messages import BuildError

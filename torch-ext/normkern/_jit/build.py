@@ -1,112 +1,107 @@
-"""Runs the compilers and the linker, with kernel-builder's flags."""
+"""Runs the compilers and the linker for one library."""
 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
 
-from .jobs import job_count
-from .messages import BuildError, say
-from .sources import PACKAGE, Sources, Unit, write_files
-from .targets import Target
-from .toolchain import Nvcc, find_cxx
+from .flags import CUDA_LINK, LINK_FLAGS, STATIC_RUNTIME, TORCH_LINK, compile_flags
+from .includes import files_read_by
+from .messages import BuildError
+from .recipes import Recipe
+from .sources import Unit, write_files
+from .toolchain import Toolchain
 
 _TORCH = Path(torch.__file__).parent
-_STABLE_ABI_2_10 = "0x020a000000000000"
-_COMMON_FLAGS = ("-O3", "-DNDEBUG", "-DCUDA_KERNEL", "-DUSE_CUDA")
-# Hidden symbols keep two versions in one process from sharing their static variables.
-_HOST_FLAGS = ("-fPIC", "-fvisibility=hidden")
+_CXX_SCRIPT = "external/c++"
+_COMMON_LINK = "external/common.so"
 _QUOTED_LINES = 30  # Of a failed command's output; the log has all of it.
 
 
 class Build:
-    """One build in an empty `folder`, which writes every command and its output to `log`.
+    """The build of `recipe` in an empty `folder`. Every command and its output go to `log`.
 
-    It compiles a copy of the listed sources. As under Nix, a header that build.toml omits is then
-    an error, rather than an input that the cache does not know about.
+    It compiles a copy of the files that the cache's keys cover. As under Nix, a header that
+    build.toml omits is then an error, rather than an input that the cache does not know about.
     """
 
-    def __init__(self, sources: Sources, nvcc: Nvcc, folder: Path, log: Path) -> None:
-        self._sources = sources
-        self._nvcc = nvcc
-        self._cxx = find_cxx()
-        self._folder = folder
+    def __init__(self, recipe: Recipe, toolchain: Toolchain, folder: Path, log: Path) -> None:
+        self.recipe = recipe
+        self.folder = folder
+        self._toolchain = toolchain
         self._log = log
-        registration = (PACKAGE / "_jit/registration.h").read_bytes()
-        write_files(folder, {**sources.files, "torch-ext/registration.h": registration})
-        log.write_text("")
+        for unit in recipe.units:
+            write_files(folder, files_read_by(unit, recipe.files))
+        self._link_external_tools()
 
-    def compile(
-        self, units: Sequence[Unit], targets: Sequence[Target], *, jobs: int | None = None
-    ) -> float:
-        """Compiles `units` in parallel and returns the CPU seconds that they took."""
-        jobs = min(jobs or job_count(), len(units))
-        say(f"compiling {len(units)} files for {', '.join(map(str, targets))}, {jobs} at a time")
-        pool = ThreadPoolExecutor(jobs)
-        try:
-            running = {pool.submit(self._run, self._command(u, targets)): u for u in units}
-            for done, job in enumerate(as_completed(running), start=1):
-                say(f"[{done}/{len(units)}] {running[job].path} ({job.result():.1f} CPU s)")
-            return sum(job.result() for job in running)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def object_file(self, unit: Unit) -> Path:
+        """Where `compile` writes and `link` reads."""
+        return self.folder / _object_path(unit)
 
-    def link(self, *, shared_runtime: bool = False) -> Path:
-        """Links the kernels and the binding, which must all have been compiled."""
-        library = "normkern.so"
-        objects = [f"{unit.path}.o" for unit in (*self._sources.kernels, *self._sources.binding)]
-        # NVIDIA's pip packages keep the runtime in lib, but their nvcc looks only in lib64.
-        folders = [f"-L{_TORCH / 'lib'}", f"-L{self._nvcc.path.parent.parent / 'lib'}"]
-        libraries = ["-ltorch_cpu", "-ltorch_cuda"]
-        if shared_runtime:  # By its full name, since pip's packages have no libcudart.so.
-            libraries += ["--cudart=none", f"-l:libcudart.so.{self._nvcc.version.split('.')[0]}"]
-        else:  # A private one: torch's may be older than this nvcc's output needs.
-            libraries += ["--cudart=static"]
-        flags = ["-shared", "--no-device-link", "-Xlinker=--no-undefined"]
-        self._run([*self._nvcc_call(), *flags, *objects, *folders, *libraries, "-o", library])
-        return self._folder / library
+    def compile(self, unit: Unit) -> float:
+        """Returns the CPU seconds that it took. Several threads may call this at once."""
+        compiler = [_CXX_SCRIPT] if unit.is_binding else self._nvcc()
+        flags = compile_flags(unit, self.recipe.targets)
+        return self._run([*compiler, *flags, "-c", unit.path, "-o", _object_path(unit)])[1]
 
-    def _command(self, unit: Unit, targets: Sequence[Target]) -> list[str]:
-        is_binding = unit in self._sources.binding
-        compiler = self._binding_compiler() if is_binding else self._kernel_compiler(targets)
-        return [*compiler, *_COMMON_FLAGS, *unit.flags, "-c", unit.path, "-o", f"{unit.path}.o"]
+    def link(self, common: Path | None = None) -> Path:
+        """Links a library for the loader: a family's against `common`, or else the common one."""
+        if common:
+            (self.folder / _COMMON_LINK).symlink_to(common)
+            return self.link_with([_COMMON_LINK, STATIC_RUNTIME])
+        # A family asks for this name rather than for a path, so a cache can be moved.
+        soname = f"-Xlinker=-soname={self.recipe.library_name}"
+        return self.link_with([soname, self._hide_inline_variables(), STATIC_RUNTIME])
 
-    def _kernel_compiler(self, targets: Sequence[Target]) -> list[str]:
-        return [
-            *self._nvcc_call(),
-            "-std=c++17",
-            "--expt-relaxed-constexpr",
-            "--expt-extended-lambda",
-            "--forward-unknown-to-host-compiler",
-            *_HOST_FLAGS,
-            *(target.nvcc_flag() for target in targets),
-        ]
+    def link_with(self, flags: Sequence[str]) -> Path:
+        library = f"{self.recipe.name}.so"
+        self._run([*self._nvcc(), *self._objects(), *flags, *LINK_FLAGS, "-o", library])
+        return self.folder / library
 
-    def _binding_compiler(self) -> list[str]:
-        return [
-            self._cxx,
-            # The standard that torch's headers ask for. Its version compares as a version.
-            "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17",
-            *_HOST_FLAGS,
-            f"-isystem{_TORCH / 'include'}",
-            f"-DTORCH_TARGET_VERSION={_STABLE_ABI_2_10}",
-            f"-DTORCH_EXTENSION_NAME={self._sources.namespace}",
-        ]
+    def _hide_inline_variables(self) -> str:
+        """Returns the linker's flag for it.
 
-    def _nvcc_call(self) -> list[str]:
-        return [str(self._nvcc.path), f"--compiler-bindir={self._cxx}"]
+        g++ marks these symbols as unique in the process, so if the common library exported them,
+        a second version would use the first one's values.
+        """
+        symbols, _ = self._run(["nm", "--portability", "--defined-only", *self._objects()])
+        unique = re.findall(r"^(\S+) u ", symbols, re.MULTILINE)
+        hidden = f"local: {'; '.join(unique)};" if unique else ""
+        (self.folder / "exports.map").write_text(f"{{ global: *; {hidden} }};\n")
+        return "-Xlinker=--version-script=exports.map"
 
-    def _run(self, command: list[str]) -> float:
-        """Runs `command` and returns the CPU seconds of it and its children."""
+    def _link_external_tools(self) -> None:
+        """Gives torch, CUDA and the C++ compiler plain names inside the build folder.
+
+        nvcc splits its arguments at commas, passes them through a shell, and takes only a single
+        program as its host compiler.
+        """
+        script = self.folder / _CXX_SCRIPT
+        script.parent.mkdir()
+        script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(self._toolchain.cxx)} "$@"\n'))
+        script.chmod(0o755)
+        if not os.access(script, os.X_OK):
+            raise OSError(f"the file system of {self.folder} does not let programs run")
+        (self.folder / TORCH_LINK).symlink_to(_TORCH.absolute())
+        (self.folder / CUDA_LINK).symlink_to(self._toolchain.nvcc.path.parent.parent)
+
+    def _objects(self) -> list[str]:
+        return [_object_path(unit) for unit in self.recipe.units]
+
+    def _nvcc(self) -> list[str]:
+        return [str(self._toolchain.nvcc.path), f"--compiler-bindir={_CXX_SCRIPT}"]
+
+    def _run(self, command: list[str]) -> tuple[str, float]:
+        """Returns the output of `command`, and the CPU seconds of it and its children."""
         with subprocess.Popen(
             command,
-            cwd=self._folder,
+            cwd=self.folder,
             env={**os.environ, "TMPDIR": "."},  # So that a killed compiler litters only here.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -118,13 +113,18 @@ class Build:
             process.returncode = os.waitstatus_to_exitcode(status)
         with self._log.open("ab") as log:
             log.write(os.fsencode(f"$ {shlex.join(command)}\n") + output)
+        text = output.decode(errors="replace")
         if process.returncode:
-            quote = "\n".join(output.decode(errors="replace").splitlines()[:_QUOTED_LINES])
+            quote = "\n".join(text.splitlines()[:_QUOTED_LINES])
             raise BuildError(
                 f"normkern could not build {command[-1]} (exit status {process.returncode}):\n"
                 f"{quote}\n"
-                f"The log is {self._log}. This used nvcc {self._nvcc.version} and {self._cxx}; "
-                "CUDA_HOME and CXX choose others. If a compiler was killed for lack of memory, "
-                "set NORMKERN_JOBS=1."
+                f"The log is {self._log}. This used nvcc {self._toolchain.nvcc.version} and "
+                f"{shlex.join(self._toolchain.cxx)}; CUDA_HOME and CXX choose others. If a "
+                "compiler was killed for lack of memory, set NORMKERN_JOBS=1."
             )
-        return usage.ru_utime + usage.ru_stime
+        return text, usage.ru_utime + usage.ru_stime
+
+
+def _object_path(unit: Unit) -> str:
+    return f"{unit.path}.o"

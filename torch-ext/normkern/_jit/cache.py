@@ -1,4 +1,4 @@
-"""Keeps built libraries on disk, for any number of processes to share."""
+"""Keeps compiled files on disk, for any number of processes to share."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from .messages import BuildError, say
 
@@ -28,7 +29,7 @@ def cache_folder() -> Path:
     with contextlib.suppress(OSError):
         folder = Path(tempfile.gettempdir()) / f"normkern-{os.getuid()}"
         folder.mkdir(mode=0o700, exist_ok=True)
-        # We run the code found here, and anyone could have made a folder of this name.
+        # Another user could have made a folder of this name, and we run the code found in it.
         info = folder.lstat()
         if stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077:
             return folder
@@ -38,52 +39,49 @@ def cache_folder() -> Path:
     )
 
 
-def get_or_build(entry: Path, build: Callable[[Path], Path]) -> Path:
-    """The library in the folder `entry`. If it has none, `build` makes one in an empty folder."""
-    try:
-        return _whole_library(entry) or _build_once(entry, build)
-    except OSError as error:
-        raise BuildError(
-            f"normkern could not build its kernels in {entry}: {error}. "
-            "Set NORMKERN_CACHE to a writable folder with free space."
-        ) from error
+def find(folder: Path, name: str) -> Path | None:
+    """The undamaged file that `store` put into `folder` under `name`, if there is one."""
+    stem, suffix = os.path.splitext(name)
+    candidates = sorted(folder.glob(f"{stem}-*{suffix}"))
+    return next((path for path in candidates if path.name == _with_checksum(name, path)), None)
 
 
-def _build_once(entry: Path, build: Callable[[Path], Path]) -> Path:
-    entry.mkdir(parents=True, exist_ok=True)
-    with _locked(entry / "lock"):
-        library = _whole_library(entry)  # Whoever held the lock may have built it.
-        if library is None:
-            for abandoned in entry.glob("scratch-*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-            # A new name each time, since the compilers of a killed build may still be writing.
-            with tempfile.TemporaryDirectory(prefix="scratch-", dir=entry) as scratch:
-                built = build(Path(scratch))
-                library = built.replace(entry / _checksum_name(built))
-            say(f"the kernels are cached in {entry}")
-        return library
-
-
-def _whole_library(entry: Path) -> Path | None:
-    # Loading a truncated library would kill the process, so each is named by its checksum.
-    return next((path for path in entry.glob("*.so") if path.name == _checksum_name(path)), None)
-
-
-def _checksum_name(library: Path) -> str:
-    return f"{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+def store(folder: Path, name: str, file: Path) -> Path:
+    """Moves `file` into `folder` in one step, so that no reader sees a part of it."""
+    return file.replace(folder / _with_checksum(name, file))
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """An exclusive lock that the system releases when its holder dies."""
-    with path.open("a") as file:
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """Waits until no other process builds in `folder`, and gives an empty folder inside it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("a") as lock, contextlib.ExitStack() as cleanup:
+        if _acquire(lock, folder):
+            # Closing the file would not release the lock if the process has forked meanwhile.
+            cleanup.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            for abandoned in folder.glob("scratch-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        # A new name each time, since the compilers of a killed build may still be writing.
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
+            yield Path(scratch)
+
+
+def _acquire(lock: IO[str], folder: Path) -> bool:
+    """Takes a lock that the system releases when its holder dies. False if there are no locks."""
+    try:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"waiting for another process to compile the kernels in {path.parent}")
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing the file is not enough if the process has forked in the meantime.
-            fcntl.flock(file, fcntl.LOCK_UN)
+            say(f"waiting for another process to compile the kernels in {folder}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+    except OSError as error:
+        # The lock only saves work: `store` is safe for several builders at once.
+        say(f"cannot lock {folder} ({error.strerror}), so other processes may repeat this build")
+        return False
+    return True
+
+
+def _with_checksum(name: str, file: Path) -> str:
+    # Loading a truncated library would kill the process, so a file's name vouches for its contents.
+    stem, suffix = os.path.splitext(name)
+    return f"{stem}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}{suffix}"

@@ -1,72 +1,68 @@
-"""Gets a library for this machine, from the cache or the compiler, and loads it."""
+"""Loads each family's library, and registers its kernels in this version's op namespace."""
 
-import functools
-import hashlib
-import os
-import platform
+from __future__ import annotations
+
+import ctypes
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from .build import Build
-from .cache import cache_folder, get_or_build
+from .libraries import LOG_NAME, ensure_libraries
 from .messages import BuildError
-from .sources import Sources, own_sources
+from .recipes import Recipe, family_recipes
+from .sources import COMMON, own_sources
 from .targets import choose_targets
-from .toolchain import find_nvcc
 
-_LOG_NAME = "build.log"
 _lock = threading.Lock()
+_loaded: dict[str, Path] = {}
 
 
-def load_kernels() -> Path:
-    """Registers the ops' CUDA kernels, compiling them if need be, and returns their library.
+def load_kernels(family: str | None = None) -> dict[str, Path]:
+    """Registers the CUDA kernels of `family`, or of all, after compiling them if need be.
 
-    Any thread may call this any number of times. It raises `BuildError` on failure.
+    It returns the libraries by family, the common one included. Any thread may call it any number
+    of times. It raises `BuildError` on failure.
     """
-    with _lock:
-        return _load_once()
+    families = list(own_sources().units) if family is None else [COMMON, family]
+    if any(name not in _loaded for name in families):
+        with _lock:
+            if missing := [name for name in families if name not in _loaded]:
+                _load(missing)
+    return {name: _loaded[name] for name in families}
 
 
-@functools.cache
-def _load_once() -> Path:
+def _load(families: Sequence[str]) -> None:
     if torch.version.cuda is None:
         raise BuildError(
             f"normkern's kernels need a CUDA build of torch, which {torch.__version__} is not. "
             "Install one; for a GB10, that is a build for CUDA 13."
         )
-    library = ensure_library(own_sources())
+    recipes = family_recipes(own_sources(), families, choose_targets())
+    libraries = ensure_libraries(recipes)
+    for recipe in recipes:
+        if recipe.name not in _loaded:
+            _register(_open(recipe, libraries[recipe.name]))
+            _loaded[recipe.name] = libraries[recipe.name]
+
+
+def _open(recipe: Recipe, path: Path) -> ctypes.PyDLL:
     try:
-        torch.ops.load_library(str(library))
+        library = ctypes.PyDLL(str(path))
+        # Families get the first common library that the process loaded under this name. That may
+        # be another version's copy, from another folder, and its state is the one that counts.
+        return library if recipe.common else ctypes.PyDLL(recipe.library_name)
     except OSError as error:
         raise BuildError(
-            f"normkern could not load its kernels: {error.__cause__ or error}\n"
-            f"The log is {library.with_name(_LOG_NAME)}. Delete its folder to build them again; "
+            f"normkern could not load its kernels: {error}\n"
+            f"The log is {path.with_name(LOG_NAME)}. Delete its folder to build them again; "
             "if that file system forbids running code, set NORMKERN_CACHE to another."
         ) from error
-    return library
 
 
-def ensure_library(sources: Sources) -> Path:
-    """The path of a library built from `sources` for this machine."""
-    targets = choose_targets()
-    nvcc = find_nvcc(targets)
-    inputs = (
-        sources.namespace,  # A hash of all sources, and so of the flags in build.py too.
-        nvcc.version,
-        os.environ.get("NVCC_PREPEND_FLAGS"),
-        os.environ.get("NVCC_APPEND_FLAGS"),
-        str(torch.__version__),
-        platform.machine(),  # Unlike machines may share a home folder.
-        platform.libc_ver(),
-    )
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    entry = cache_folder() / "-".join([*map(str, targets), key])
-
-    def build_in(folder: Path) -> Path:
-        build = Build(sources, nvcc, folder, entry / _LOG_NAME)
-        build.compile([*sources.kernels, *sources.binding], targets)
-        return build.link()
-
-    return get_or_build(entry, build_in)
+def _register(library: ctypes.PyDLL) -> None:
+    register = library.normkern_register  # registration.h defines it.
+    register.restype = ctypes.c_char_p
+    if error := register(own_sources().namespace.encode()):
+        raise BuildError(f"normkern could not register its kernels: {error.decode()}")

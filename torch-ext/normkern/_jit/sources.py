@@ -18,6 +18,8 @@ from typing import Any
 PACKAGE = Path(__file__).parent.parent
 # Where in the package a wheel or a JIT variant keeps build.toml and the files that it lists.
 SHIPPED_SOURCES = "_jit/native"
+# The family that holds the code which all the others call.
+COMMON = "common"
 
 _TOML_LINE = re.compile(
     r'^\[(?P<table>.+)\]|^(?P<key>[\w-]+) *= *(?P<value>\[[^\]]*\]|".*"|\d+)', re.MULTILINE
@@ -30,6 +32,7 @@ class Unit:
 
     path: str
     flags: tuple[str, ...]
+    is_binding: bool  # A binding file sees torch's headers, and is compiled without nvcc.
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,7 @@ class Sources:
     """A snapshot of the sources, so that what is compiled is what was hashed."""
 
     files: Mapping[str, bytes]  # By path from the repository's root, build.toml included.
-    kernels: tuple[Unit, ...]
-    binding: tuple[Unit, ...]
+    units: Mapping[str, tuple[Unit, ...]]  # By family, with the common one first.
     namespace: str
 
 
@@ -53,20 +55,25 @@ def read_sources(root: Path) -> Sources:
     """Reads the build.toml in `root` and every file that it lists."""
     files = {"build.toml": (root / "build.toml").read_bytes()}
     tables = parse_manifest(files["build.toml"].decode())
-    kernel_tables = [table for name, table in tables.items() if name.startswith("kernel.")]
-    for table in (tables["torch"], *kernel_tables):
+    families = {
+        name.removeprefix("kernel."): table
+        for name, table in tables.items()
+        if name.startswith("kernel.")
+    }
+    for table in (tables["torch"], *families.values()):
         files.update({path: (root / path).read_bytes() for path in table["src"]})
-    return Sources(
-        files=files,
-        kernels=_units(kernel_tables),
-        binding=_units([tables["torch"]]),
-        namespace=f"_normkern_jit_{_digest({**files, **package_files()})[:10]}",
-    )
+
+    units: dict[str, tuple[Unit, ...]] = {COMMON: ()}
+    units |= {name: _units(table, is_binding=False) for name, table in families.items()}
+    owners = {f"torch-ext/binding/{name}.cpp": name for name in families}
+    for unit in _units(tables["torch"], is_binding=True):
+        units[owners.get(unit.path, COMMON)] += (unit,)
+    return Sources(files, units, f"_normkern_jit_{digest({**files, **package_files()})[:10]}")
 
 
 def package_files() -> dict[str, bytes]:
     """The package's own files by relative path: the same in a checkout, a wheel and a variant."""
-    paths = (*PACKAGE.rglob("*.py"), PACKAGE / "_jit/registration.h")
+    paths = (*PACKAGE.rglob("*.py"), *PACKAGE.glob("_jit/*.h"))
     return {path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in paths}
 
 
@@ -88,19 +95,19 @@ def parse_manifest(text: str) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def _units(tables: list[dict[str, Any]]) -> tuple[Unit, ...]:
-    units = {}  # By path, because several tables may list one shared file.
-    for table in tables:
-        includes = [f"-I{folder}" for folder in table.get("include", [])]
-        for path in table["src"]:
-            if path.endswith((".cu", ".cpp")):
-                flags = table.get("cuda-flags" if path.endswith(".cu") else "cxx-flags", [])
-                units[path] = Unit(path, (*includes, *flags))
-    return tuple(units.values())
-
-
-def _digest(files: Mapping[str, bytes]) -> str:
-    digest = hashlib.sha256()
+def digest(files: Mapping[str, bytes]) -> str:
+    """A hash of the paths and contents of `files`."""
+    state = hashlib.sha256()
     for path, content in sorted(files.items()):
-        digest.update(f"{path} {len(content)}\n".encode() + content)
-    return digest.hexdigest()
+        state.update(f"{path} {len(content)}\n".encode() + content)
+    return state.hexdigest()
+
+
+def _units(table: dict[str, Any], *, is_binding: bool) -> tuple[Unit, ...]:
+    includes = [f"-I{folder}" for folder in table.get("include", [])]
+    flags = {".cu": table.get("cuda-flags", []), ".cpp": table.get("cxx-flags", [])}
+    return tuple(
+        Unit(path, (*includes, *flags[Path(path).suffix]), is_binding)
+        for path in table["src"]
+        if Path(path).suffix in flags
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,16 @@ class Nvcc:
     version: str  # Such as "13.0.88".
 
 
+@dataclass(frozen=True)
+class Toolchain:
+    nvcc: Nvcc
+    cxx: tuple[str, ...]  # A command, such as ("/usr/bin/ccache", "g++").
+
+
+def find_toolchain(targets: Sequence[Target]) -> Toolchain:
+    return Toolchain(find_nvcc(targets), _find_cxx())
+
+
 def find_nvcc(targets: Sequence[Target]) -> Nvcc:
     """The first nvcc that can compile for `targets` and whose output the driver can run."""
     rejected = ""
@@ -41,15 +52,20 @@ def find_nvcc(targets: Sequence[Target]) -> Nvcc:
     )
 
 
-def find_cxx() -> str:
-    name = os.environ.get("CXX") or "c++"
-    path = shutil.which(name)
+def _find_cxx() -> tuple[str, ...]:
+    """CXX as a path, which may hold spaces, or else as a command with arguments."""
+    setting = os.environ.get("CXX", "").strip() or "c++"
+    try:
+        program, *arguments = [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError:  # An unclosed quote: it was meant as a path.
+        program, arguments = setting, []
+    path = shutil.which(program)
     if path is None:
         raise BuildError(
-            f"normkern compiles its kernels on first use, and found no C++ compiler {name!r}. "
-            "Install g++, or set CXX to a compiler's path."
+            f"normkern compiles its kernels on first use, and found no C++ compiler {setting!r}. "
+            "Install g++, or set CXX to a compiler."
         )
-    return os.path.abspath(path)
+    return (os.path.abspath(path), *arguments)
 
 
 def _nvcc_candidates() -> list[Path]:

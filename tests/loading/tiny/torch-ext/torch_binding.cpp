@@ -1,14 +1,16 @@
-#include <torch/csrc/stable/library.h>
-
-#include "common/answer.h"
+#include "common/limit.h"
 #include "registration.h"
+#include "torch-ext/binding/shared.h"
 
-static int64_t answer_op() { return answer(); }
+void add_op(torch::stable::detail::StableLibrary& library, const char* name,
+            void (*boxed)(StableIValue*, uint64_t, uint64_t)) {
+  library.impl(name, boxed);
+}
 
-STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, m) { m.def("answer() -> int"); }
+static void impose_limit_op(int64_t value) { impose_limit(value); }
 
-STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, m) {
-  m.impl("answer", TORCH_BOX(&answer_op));
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, library) {
+  add_op(library, "impose_limit", TORCH_BOX(&impose_limit_op));
 }
 
 REGISTER_EXTENSION(TORCH_EXTENSION_NAME)

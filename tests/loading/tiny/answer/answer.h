@@ -1,0 +1,5 @@
+#pragma once
+
+#include "common/constants.h"
+
+int answer();

@@ -1,5 +1,0 @@
-#pragma once
-
-constexpr int kFromHeader = 2;
-
-int answer();

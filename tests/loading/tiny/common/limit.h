@@ -1,0 +1,6 @@
+#pragma once
+
+void impose_limit(int value);
+
+// The smaller of `value` and the imposed limit.
+int limited(int value);
