@@ -1,18 +1,19 @@
 """Builds for a GB10's CPU on another machine, with Debian's g++-aarch64-linux-gnu."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from normkern._jit import BuildError
 from normkern._jit.build import Build
-from normkern._jit.sources import Sources
-from normkern._jit.targets import Target
-from normkern._jit.toolchain import Nvcc
+from normkern._jit.recipes import Recipe
+from normkern._jit.toolchain import Nvcc, Toolchain
 
 CROSS_COMPILER = shutil.which("aarch64-linux-gnu-g++")
 # torch's stable C interface and the CUDA runtime, whose aarch64 libraries are not at hand.
@@ -22,26 +23,32 @@ _PROVIDED_ON_THE_TARGET = re.compile(r"aoti_torch_|torch_|(__)?cuda[A-Z]")
 class CrossBuild(Build):
     """Shows that the sources compile and link there. Its library is not one to load."""
 
-    def __init__(self, sources: Sources, nvcc: Nvcc, folder: Path, log: Path) -> None:
-        super().__init__(sources, nvcc, folder, log)
+    def __init__(self, recipe: Recipe, toolchain: Toolchain, folder: Path, log: Path) -> None:
         assert CROSS_COMPILER is not None
-        self._cxx = CROSS_COMPILER
-        self._cuda_includes = _native_includes(nvcc)
+        super().__init__(recipe, replace(toolchain, cxx=(CROSS_COMPILER,)), folder, log)
+        self._cuda_includes = _native_includes(toolchain.nvcc)
 
-    def link(self, *, shared_runtime: bool = False) -> Path:
-        library = self._folder / "normkern.so"
-        objects = [f"{unit.path}.o" for unit in (*self._sources.kernels, *self._sources.binding)]
-        self._run([self._cxx, "-shared", *objects, "-o", library.name])
-        # The linker gave a version to every symbol that it found in the C and C++ libraries.
-        listing = subprocess.check_output(["aarch64-linux-gnu-nm", "-Du", library], text=True)
-        undefined = re.findall(r" U ([^@\s]+)$", listing, re.MULTILINE)
-        missing = [name for name in undefined if not _PROVIDED_ON_THE_TARGET.match(name)]
+    def link(self, common: Path | None = None) -> Path:
+        library = self.folder / f"{self.recipe.name}.so"
+        inputs = [*self._objects(), *([str(common)] if common else [])]
+        self._run([*self._toolchain.cxx, "-shared", *inputs, "-o", library.name])
+        unresolved = _symbols(library, "--undefined-only")
+        if common:
+            unresolved -= _symbols(common, "--defined-only")
+        missing = sorted(name for name in unresolved if not _PROVIDED_ON_THE_TARGET.match(name))
         if missing:
-            raise BuildError(f"the aarch64 library lacks {', '.join(missing)}")
+            raise BuildError(f"{library.name} for aarch64 lacks {', '.join(missing)}")
         return library
 
-    def _kernel_compiler(self, targets: Sequence[Target]) -> list[str]:
-        return [*super()._kernel_compiler(targets), *self._cuda_includes]
+    def _nvcc(self) -> list[str]:
+        return [*super()._nvcc(), *self._cuda_includes]
+
+
+def _symbols(library: Path, selection: str) -> set[str]:
+    """Leaves out weak references, and the versioned symbols of the C and C++ libraries."""
+    command = ["aarch64-linux-gnu-nm", "--dynamic", selection, str(library)]
+    listing = subprocess.check_output(command, text=True)
+    return set(re.findall(r" [A-Z] ([^@\s]+)$", listing, re.MULTILINE))
 
 
 def _native_includes(nvcc: Nvcc) -> list[str]:

@@ -1,9 +1,8 @@
-"""Compiles every kernel for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
+"""Builds every family for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
-It fails if the library does not link, or if the hardware FP4 conversion is not in exactly the
-Blackwell builds. An architecture over its budget of CPU time is only reported, since that depends
-on the machine. The GB10's build is for aarch64, and is linked too, if Debian's cross compiler is
-installed.
+It prints each family's CPU time. It fails if a library does not link, or if the hardware FP4
+conversion is not in exactly the Blackwell builds. A family over its budget is only reported, since
+that depends on the machine. The GB10's build is for aarch64 if Debian's cross compiler is installed.
 """
 
 import argparse
@@ -21,11 +20,14 @@ from aarch64 import CROSS_COMPILER, CrossBuild
 
 from normkern._jit import BuildError
 from normkern._jit.build import Build
-from normkern._jit.sources import Sources, Unit, own_sources
+from normkern._jit.pool import compile_in_parallel
+from normkern._jit.recipes import Recipe, family_recipes, with_flags
+from normkern._jit.sources import COMMON, Unit, own_sources
 from normkern._jit.targets import Target
-from normkern._jit.toolchain import find_nvcc
+from normkern._jit.toolchain import find_toolchain
 
-BUDGET_SECONDS = 300
+# CPU seconds for the first call on an empty cache, which builds one family and the common library.
+FIRST_CALL_BUDGET = 120
 GB10 = "sm_121a"
 TARGETS = ("sm_75", "sm_90", GB10)
 # Datacentre Blackwell differs only in which macros reveal FP4, and one file shows that.
@@ -34,52 +36,81 @@ SPOT_CHECK_FILE = "quantize/quantize.cu"
 FP4_CONVERSION = re.compile(r"\bcvt\.[\w.]*\.e2m1x2\.")
 
 
-def keeping_ptx(unit: Unit) -> Unit:
-    return replace(unit, flags=(*unit.flags, "--keep", f"--keep-dir={Path(unit.path).parent}"))
-
-
-def check(
-    sources: Sources, kernels: Sequence[Unit], target: Target, log: Path, *, link: bool = False
-) -> bool:
-    """Compiles `kernels` for `target`, prints the findings and returns whether FP4 is right."""
+def build_everything(target: Target, log: Path) -> bool:
+    """Compiles and links as the loader does, and returns whether FP4 is right."""
     cross = str(target) == GB10 and CROSS_COMPILER is not None
-    cpu = "aarch64" if cross else platform.machine()
+    toolchain = find_toolchain([target])
     with tempfile.TemporaryDirectory() as scratch:
-        build = (CrossBuild if cross else Build)(sources, find_nvcc([target]), Path(scratch), log)
-        seconds = build.compile([keeping_ptx(unit) for unit in kernels], [target])
-        has_fp4 = any(FP4_CONVERSION.search(p.read_text()) for p in Path(scratch).rglob("*.ptx"))
-        right_fp4 = has_fp4 == (target.suffix == "a")
-        findings = ["OVER BUDGET"] if seconds > BUDGET_SECONDS else []
-        if not right_fp4:
-            findings.append("WRONG FP4 CONVERSION")
-        print(
-            f"{target} on {cpu}: {len(kernels)} of {len(sources.kernels)} files, "
-            f"{seconds:.0f} of {BUDGET_SECONDS} CPU s, "
-            f"FP4 in {'hardware' if has_fp4 else 'software'}: {', '.join(findings) or 'ok'}",
-            flush=True,
-        )
-        if link or cross:
-            seconds = build.compile(sources.binding, [target])
-            megabytes = build.link().stat().st_size / 1e6
-            print(f"binding: {seconds:.0f} CPU s, linked into {megabytes:.1f} MB", flush=True)
-    return right_fp4
+        builds = [
+            (CrossBuild if cross else Build)(recipe, toolchain, Path(scratch, recipe.name), log)
+            for recipe in recipes_for(target)
+        ]
+        seconds = compile_in_parallel([(b, unit) for b in builds for unit in b.recipe.units])
+        common = builds[0].link()
+        libraries = {COMMON: common, **{b.recipe.name: b.link(common) for b in builds[1:]}}
+        cpu = "aarch64" if cross else platform.machine()
+        print(f"{target} on {cpu}: {sum(seconds.values()):.0f} CPU s")
+        print_families(seconds, libraries)
+        return check_fp4(builds, target)
+
+
+def spot_check(target: Target, log: Path) -> bool:
+    """Compiles one file, and returns whether FP4 is right."""
+    ((recipe, unit),) = [
+        (recipe, unit)
+        for recipe in recipes_for(target)
+        for unit in recipe.units
+        if unit.path == SPOT_CHECK_FILE
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        build = Build(recipe, find_toolchain([target]), Path(scratch), log)
+        print(f"{target}, {unit.path} alone: {build.compile(unit):.0f} CPU s")
+        return check_fp4([build], target)
+
+
+def recipes_for(target: Target) -> list[Recipe]:
+    sources = own_sources()
+    recipes = family_recipes(sources, list(sources.units), [target])
+    return [replace(recipe, units=tuple(map(keeping_ptx, recipe.units))) for recipe in recipes]
+
+
+def keeping_ptx(unit: Unit) -> Unit:
+    if unit.is_binding:
+        return unit
+    return with_flags(unit, "--keep", f"--keep-dir={Path(unit.path).parent}")
+
+
+def print_families(seconds: dict[str, float], libraries: dict[str, Path]) -> None:
+    for name, library in libraries.items():
+        line = f"  {name:<20}{library.stat().st_size / 1e6:5.1f} MB{seconds[name]:5.0f} CPU s"
+        if name != COMMON:
+            first_call = seconds[COMMON] + seconds[name]
+            line += f", first call {first_call:.0f} of {FIRST_CALL_BUDGET}"
+            line += ": OVER BUDGET" if first_call > FIRST_CALL_BUDGET else ""
+        print(line)
+
+
+def check_fp4(builds: Sequence[Build], target: Target) -> bool:
+    listings = (path.read_text() for build in builds for path in build.folder.rglob("*.ptx"))
+    in_hardware = any(map(FP4_CONVERSION.search, listings))
+    right = in_hardware == (target.suffix == "a")
+    verdict = "ok" if right else "WRONG FP4 CONVERSION"
+    print(f"  FP4 in {'hardware' if in_hardware else 'software'}: {verdict}", flush=True)
+    return right
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help=f"default: {' '.join(TARGETS)}")
     chosen = parser.parse_args().targets
+    targets = [Target.parse(name) for name in chosen or TARGETS]
 
-    sources = own_sources()
     log = Path("build/compile_all.log").absolute()
     log.parent.mkdir(exist_ok=True)
-    passed = [
-        check(sources, sources.kernels, target, log, link=index == 0)
-        for index, target in enumerate([Target.parse(name) for name in chosen or TARGETS])
-    ]
+    log.write_text("")
+    passed = [build_everything(target, log) for target in targets]
     if not chosen:
-        spot = {unit.path: unit for unit in sources.kernels}[SPOT_CHECK_FILE]
-        passed.append(check(sources, [spot], Target.parse(SPOT_CHECK_TARGET), log))
+        passed.append(spot_check(Target.parse(SPOT_CHECK_TARGET), log))
     return 0 if all(passed) else 1
 
 

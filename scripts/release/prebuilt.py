@@ -7,15 +7,16 @@ import platform
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from normkern._jit import BuildError
 from normkern._jit.build import Build
 from normkern._jit.jobs import job_count
-from normkern._jit.sources import Sources, Unit, own_sources, package_files
+from normkern._jit.pool import compile_in_parallel
+from normkern._jit.recipes import HIDE_SYMBOLS, Recipe, build_headers, with_flags
+from normkern._jit.sources import Unit, own_sources, package_files
 from normkern._jit.targets import Target
-from normkern._jit.toolchain import Nvcc, find_nvcc
+from normkern._jit.toolchain import Toolchain, find_toolchain
 
 from .variant import Variant, manifest, source_hash
 
@@ -44,14 +45,14 @@ def listed_capabilities() -> list[str]:
 def build_variant(capabilities: Sequence[str], log: Path) -> Variant:
     """The variant for this machine's CPU and CUDA toolkit, with code for `capabilities`."""
     targets = sorted({target for name in capabilities for target in _targets(name)})
-    nvcc = find_nvcc(targets)
+    toolchain = find_toolchain(targets)
     namespace = f"_normkern_cuda_{source_hash()}"
     files = {
         **package_files(),
         "_ops.py": _OPS_PY.format(namespace=namespace).encode(),
-        f"{namespace}.abi3.so": _compile(_module_sources(namespace), nvcc, targets, log),
+        f"{namespace}.abi3.so": _compile(_module_recipe(namespace, targets), toolchain, log),
     }
-    cuda = "".join(nvcc.version.split(".")[:2])
+    cuda = "".join(toolchain.nvcc.version.split(".")[:2])
     name = f"torch-stable-abi210-cu{cuda}-{platform.machine()}-linux"
     return Variant.create(name, namespace, {"type": "cuda", "archs": list(capabilities)}, files)
 
@@ -64,27 +65,30 @@ def _targets(capability: str) -> list[Target]:
     return [Target(kind, int(match[1] + match[2]), match[3]) for kind in kinds]
 
 
-def _module_sources(namespace: str) -> Sources:
-    """The checkout's sources, and those that make their library a portable Python module."""
+def _module_recipe(namespace: str, targets: Sequence[Target]) -> Recipe:
+    """Every family in one library, with the files that make it a portable Python module."""
     sources = own_sources()
     extra = {name: Path(__file__).with_name(name).read_bytes() for name in _EXTRA_SOURCES}
-    return replace(
-        sources,
-        files={**sources.files, **extra},
-        binding=(*sources.binding, *(Unit(name, ()) for name in extra)),
-        namespace=namespace,
+    listed = [unit for family in sources.units.values() for unit in family]
+    units = tuple(
+        with_flags(unit, HIDE_SYMBOLS, f"-DTORCH_EXTENSION_NAME={namespace}")
+        for unit in (*listed, *(Unit(name, (), is_binding=True) for name in extra))
     )
+    return Recipe("normkern", units, {**sources.files, **build_headers(), **extra}, tuple(targets))
 
 
-def _compile(sources: Sources, nvcc: Nvcc, targets: Sequence[Target], log: Path) -> bytes:
+def _compile(recipe: Recipe, toolchain: Toolchain, log: Path) -> bytes:
     jobs = job_count()
-    threads = min(jobs, len({target.capability for target in targets}))
+    threads = min(jobs, len({target.capability for target in recipe.targets}))
     # Each nvcc waits for its slowest architecture, so it takes twice the threads to fill the cores.
     files_at_once = min(jobs, math.ceil(2 * jobs / threads))
-    kernels = [replace(u, flags=(*u.flags, f"--threads={threads}")) for u in sources.kernels]
+    units = [u if u.is_binding else with_flags(u, f"--threads={threads}") for u in recipe.units]
+    log.write_text("")
     with tempfile.TemporaryDirectory() as scratch:
-        build = Build(sources, nvcc, Path(scratch), log)
-        build.compile([*kernels, *sources.binding], targets, jobs=files_at_once)
+        build = Build(recipe, toolchain, Path(scratch), log)
+        compile_in_parallel([(build, unit) for unit in units], jobs=files_at_once)
         # A static runtime would need the glibc of this machine. The client picks the variant only
-        # for a torch whose own runtime is recent enough.
-        return build.link(shared_runtime=True).read_bytes()
+        # for a torch whose own runtime is recent enough. pip's packages have no libcudart.so, so
+        # the runtime goes by its full name.
+        runtime = f"-l:libcudart.so.{toolchain.nvcc.version.split('.')[0]}"
+        return build.link_with(["--cudart=none", runtime]).read_bytes()

@@ -27,7 +27,9 @@ variant = Path(nk.__file__).parent.name
 if variant == "torch-cuda":  # As the first call on a CUDA tensor does.
     importlib.import_module("._jit", nk.__name__).load_kernels()
 if variant != "torch-cpu":
-    assert nk._ops.ops.answer() == 42
+    for name in ("answer", "question"):  # The tiny project's schemas.
+        torch.library.define(nk._ops.add_op_namespace_prefix(name), "() -> int")
+    assert (nk._ops.ops.answer(), nk._ops.ops.question()) == (42, 54)
 print("loaded", variant)
 """
 ON_AN_A100 = """

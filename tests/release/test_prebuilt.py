@@ -30,7 +30,7 @@ def test_it_imports_only_torchs_stable_abi(binary):
 def test_a_binary_that_needs_a_newer_system_fails_the_build(checkout):
     if tuple(map(int, platform.libc_ver()[1].split("."))) < (2, 30):
         pytest.skip("needs a glibc with gettid")
-    source = checkout.root / "kernel/answer.cu"
+    source = checkout.root / "answer/answer.cu"
     source.write_text("#include <unistd.h>\nint answer() { return gettid(); }\n")
     output = checkout.script("build_prebuilt.py", "--arch", "8.0", fails=True)
     assert "files for sm_80," in output

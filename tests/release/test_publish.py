@@ -48,7 +48,7 @@ def test_other_variants_stay_and_ours_are_replaced_whole(built, binary, hub):
 
 
 def test_a_variant_from_other_sources_is_refused(checkout, hub):
-    with (checkout.root / "common/answer.h").open("a") as header:
+    with (checkout.root / "common/constants.h").open("a") as header:
         header.write("// A change.\n")
     assert "built from different sources" in publish(checkout, hub, fails=True)
     assert not hub.requests
@@ -74,7 +74,7 @@ def test_a_variant_named_after_a_commit_needs_that_commit_unchanged(checkout, bi
     file.write_text(json.dumps({**json.loads(file.read_text()), "id": as_from_nix}))
     assert binary.name in publish(checkout, hub, "--dry-run")
 
-    (checkout.root / "common/answer.h").write_text("")
+    (checkout.root / "common/constants.h").write_text("")
     assert "built from different sources" in publish(checkout, hub, "--dry-run", fails=True)
 
 

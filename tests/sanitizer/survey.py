@@ -7,13 +7,13 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 from ops.cases import FORMATS
 from torch.profiler import ProfilerActivity, profile
 
-import normkern as nk
+from normkern._doctor import builds
+from normkern._jit import load_kernels
 
 from .launch import empty_buffer, launch
 
@@ -21,19 +21,18 @@ FULL_CLUSTER = 8
 
 
 def library_path():
-    prebuilt = next(Path(nk.__file__).parent.glob("*.so"), None)
-    if prebuilt:
-        return prebuilt
-    from normkern._jit import load_kernels
-
-    return load_kernels()
+    """The prebuilt binary, or the folder in which the cache keeps the families."""
+    return builds.load().library
 
 
 def compiled_kernels(library):
-    usage = subprocess.run(
-        ["cuobjdump", "--dump-resource-usage", library], capture_output=True, text=True, check=True
+    # The folder may also hold the libraries of older sources.
+    files = load_kernels().values() if library.is_dir() else [library]
+    usage = "".join(
+        subprocess.check_output(["cuobjdump", "--dump-resource-usage", file], text=True)
+        for file in files
     )
-    names = set(map(_plain_name, re.findall(r"Function (\S+):", usage.stdout)))
+    names = set(map(_plain_name, re.findall(r"Function (\S+):", usage)))
     # The probe is there to be asked about, and is never launched.
     return {name for name in names if "::probe(" not in name}
 
