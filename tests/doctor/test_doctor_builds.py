@@ -3,8 +3,9 @@
 import json
 
 import pytest
+import torch
 
-from normkern._doctor import builds
+from normkern._doctor import builds, report, timing
 from normkern._jit.targets import Target
 
 RELEASE = ["7.5", "8.0", "8.9", "9.0+PTX", "10.0a", "12.0a", "12.1a"]
@@ -61,3 +62,17 @@ def test_a_jit_build(package, monkeypatch, from_hub, why):
     assert build.description.startswith("JIT") and why in build.description
     assert build.library == package / "cache"
     assert build.describe_fp4(121) == "in hardware"
+
+
+@pytest.mark.parametrize("arch", ["sm_121a", ""])
+def test_without_a_gpu_the_doctor_builds_only_for_a_named_target(
+    package, arch, monkeypatch, capsys
+):
+    monkeypatch.setenv("NORMKERN_ARCH", arch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(builds, "load_kernels", lambda: {"common": package / "common.so"})
+    monkeypatch.setattr(report, "SAMPLES", [])
+    monkeypatch.setattr(timing, "_CPU_ROWS", 8)
+    assert report.doctor("cpu")
+    assert (str(package) in capsys.readouterr().out) == bool(arch)

@@ -54,6 +54,9 @@ def _examine(device: torch.device) -> bool:
         _show("GPU", "none in use")
         _show("Build", f"the CPU path, in plain PyTorch, because {why}")
         _show("FP4", "in software")
+        # A container image is usually prepared on a machine that has no GPU.
+        if os.environ.get("NORMKERN_ARCH") and not torch.cuda.is_available():
+            _show("Library", str(builds.load().library))
         passed = "The CPU path works. No CUDA kernel was checked."
     else:
         raise ValueError(f"device must be a CUDA GPU or the CPU, not {device}")
