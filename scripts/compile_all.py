@@ -2,7 +2,7 @@
 
 It prints each family's CPU time. It fails if a library does not link, or if the hardware FP4
 conversion is not in exactly the Blackwell builds. A family over its budget is only reported, since
-that depends on the machine. The GB10's build is for aarch64 if Debian's cross compiler is installed.
+that depends on the machine. With Debian's cross compiler, the GB10's build is for aarch64.
 """
 
 import argparse

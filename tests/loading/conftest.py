@@ -63,6 +63,12 @@ class TinyCheckout:
         assert old in text
         (self.root / path).write_text(text.replace(old, new))
 
+    def outdate(self, *paths):
+        """Changes native files harmlessly, so that a filled cache lacks what they go into."""
+        for path in paths:
+            with (self.root / path).open("a") as file:
+                file.write(f"// {uuid.uuid4()}\n")
+
     def import_anew(self, package=None):
         """Imports the package under a new name, as `kernels` does, so it remembers nothing."""
         name = f"tiny_{uuid.uuid4().hex}"

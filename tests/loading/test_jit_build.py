@@ -48,19 +48,22 @@ def test_gb10_gets_its_a_target_and_needs_no_python_headers(tiny, set_gpus):
     assert b"sm_121a" in library.read_bytes()
 
 
-def test_several_targets_and_ptx_go_into_one_library(tiny, monkeypatch):
+def test_other_targets_are_built_anew_into_one_library(built, set_gpus, monkeypatch):
+    set_gpus(("NVIDIA A100", 8, 0))
     monkeypatch.setenv("NORMKERN_ARCH", "sm_80,compute_75")
-    library = tiny.import_anew().load_kernels("answer")["answer"]
+    library = built.import_anew().load_kernels("answer")["answer"]
+    assert b"sm_80" in library.read_bytes()
     log = library.with_name("build.log").read_text()
     assert "arch=compute_75,code=compute_75" in log
     assert "arch=compute_80,code=sm_80" in log
 
 
-def test_files_that_are_links_into_the_hubs_blob_folder(tiny, tmp_path):
-    shutil.copytree(tiny.root, tmp_path / "variant", ignore=shutil.ignore_patterns("normkern"))
-    (tmp_path / "variant").rename(tiny.package / "_jit/native")
-    variant = tiny.package.rename(tmp_path / "variant")
-    shutil.rmtree(tiny.root)
+def test_files_that_are_links_into_the_hubs_blob_folder(built, tmp_path):
+    built.outdate("answer/answer.cu")
+    shutil.copytree(built.root, tmp_path / "variant", ignore=shutil.ignore_patterns("normkern"))
+    (tmp_path / "variant").rename(built.package / "_jit/native")
+    variant = built.package.rename(tmp_path / "variant")
+    shutil.rmtree(built.root)
     for file in [path for path in variant.rglob("*") if path.is_file()]:
         file.symlink_to(file.rename(tmp_path / hashlib.sha256(bytes(file)).hexdigest()))
 
@@ -68,11 +71,12 @@ def test_files_that_are_links_into_the_hubs_blob_folder(tiny, tmp_path):
         return {path for path in variant.rglob("*") if "__pycache__" not in path.parts}
 
     before = contents()
-    assert tiny.import_anew(variant).answer() == 42
+    assert built.import_anew(variant).answer() == 42
     assert contents() == before
 
 
-def test_nvcc_from_pip_builds_without_a_toolkit(tiny, nvcc, tmp_path, monkeypatch, write_script):
+def test_nvcc_from_pip_builds_without_a_toolkit(built, nvcc, tmp_path, monkeypatch, write_script):
+    built.outdate("answer/answer.cu")
     pip_nvcc = write_script(tmp_path / "site/nvidia/cu13/bin/nvcc", f'exec "{nvcc}" "$@"')
     (pip_nvcc.parent.parent / "lib").symlink_to(nvcc.parent.parent / "lib")
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -80,7 +84,7 @@ def test_nvcc_from_pip_builds_without_a_toolkit(tiny, nvcc, tmp_path, monkeypatc
     monkeypatch.setattr(
         os.path, "isfile", lambda p: p == pip_nvcc if str(p).endswith("/nvcc") else is_file(p)
     )
-    library = tiny.import_anew().load_kernels("answer")["answer"]
+    library = built.import_anew().load_kernels("answer")["answer"]
     assert str(pip_nvcc) in library.with_name("build.log").read_text()
 
 
@@ -132,18 +136,20 @@ def test_a_cache_that_forbids_programs_is_found_before_compiling(tiny, cache, mo
         tiny.import_anew().answer()
 
 
-def test_cxx_may_be_a_command_with_arguments(tiny, tmp_path, monkeypatch, write_script):
+def test_cxx_may_be_a_command_with_arguments(built, tmp_path, monkeypatch, write_script):
+    built.outdate("torch-ext/binding/answer.cpp")
     calls = tmp_path / "calls"
     ccache = write_script(tmp_path / "it's, odd/ccache", f'echo "$@" >>"{calls}"; exec "$@"')
     monkeypatch.setenv("CXX", shlex.join([str(ccache), "g++", "-DFROM_CXX=4"]))
-    tiny.edit("answer/answer.cu", "FROM_MANIFEST", "FROM_CXX")
-    assert tiny.import_anew().answer() == 6
+    built.edit("answer/answer.cu", "FROM_MANIFEST", "FROM_CXX")
+    assert built.import_anew().answer() == 6
     assert "torch-ext/binding/answer.cpp" in calls.read_text()
 
 
 def test_torch_and_the_compilers_may_lie_under_any_path(
-    tiny, nvcc, tmp_path, monkeypatch, write_script
+    built, nvcc, tmp_path, monkeypatch, write_script
 ):
+    built.outdate("answer/answer.cu", "torch-ext/binding/answer.cpp")
     site = tmp_path / 'it\'s a "site", $HOME'
     monkeypatch.setenv("CXX", str(write_script(site / "bin/g++", 'exec c++ "$@"')))
     write_script(site / "cuda/bin/nvcc", f'exec "{nvcc}" "$@"')
@@ -151,7 +157,7 @@ def test_torch_and_the_compilers_may_lie_under_any_path(
     monkeypatch.setenv("CUDA_HOME", str(site / "cuda"))
     (site / "torch").symlink_to(Path(torch.__file__).parent)
     monkeypatch.setattr(torch, "__file__", str(site / "torch/__init__.py"))
-    assert tiny.import_anew().answer() == 42
+    assert built.import_anew().answer() == 42
 
 
 def test_no_cxx_compiler_says_what_to_install(tiny, monkeypatch):
@@ -166,9 +172,10 @@ def test_cpu_only_torch_says_what_to_install(tiny, monkeypatch):
         tiny.import_anew().answer()
 
 
-def test_the_job_limit_bounds_the_compilers(tiny, tmp_path, monkeypatch, write_script):
+def test_the_job_limit_bounds_the_compilers(built, tmp_path, monkeypatch, write_script):
+    built.outdate("answer/answer.cu", "torch-ext/binding/answer.cpp")
     busy = tmp_path / "busy"
     exclusive = f'mkdir "{busy}" || exit 1\nc++ "$@"; status=$?\nrmdir "{busy}"; exit $status'
     monkeypatch.setenv("CXX", str(write_script(tmp_path / "bin/g++", exclusive)))
     monkeypatch.setenv("NORMKERN_JOBS", "1")
-    assert tiny.import_anew().answer() == 42
+    assert built.import_anew().answer() == 42

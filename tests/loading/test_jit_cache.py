@@ -32,15 +32,6 @@ print([process.exitcode for process in processes])
 """
 
 
-def library_of(module, family):
-    """Gets the family's library without loading it."""
-    jit = module._jit
-    sources, targets = jit.sources.own_sources(), jit.targets.choose_targets()
-    return jit.libraries.ensure_libraries(jit.recipes.family_recipes(sources, [family], targets))[
-        family
-    ]
-
-
 @pytest.fixture
 def hide_nvcc(monkeypatch):
     is_file = os.path.isfile
@@ -57,19 +48,13 @@ def test_a_changed_header_with_its_old_timestamp_is_a_second_version(built):
     assert (first.answer(), second.answer(), first.answer()) == (42, 43, 42)
 
 
-def test_another_gpu_or_nvcc_rebuilds(built, nvcc, set_gpus, tmp_path, monkeypatch, write_script):
-    module = built.import_anew()
-    for_h100 = library_of(module, "answer")
-    set_gpus(("NVIDIA A100", 8, 0))
-    for_a100 = library_of(module, "answer")
-    assert b"sm_80" in for_a100.read_bytes()
-    assert b"sm_80" not in for_h100.read_bytes()
-
+def test_another_nvcc_rebuilds(built, nvcc, tmp_path, monkeypatch, write_script):
     other = f'[ "$1" = --version ] && echo V12.99.1 || exec "{nvcc}" "$@"'
     other_nvcc = write_script(tmp_path / "cuda/bin/nvcc", other)
     (tmp_path / "cuda/lib").symlink_to(nvcc.parent.parent / "lib")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    assert str(other_nvcc) in library_of(module, "answer").with_name("build.log").read_text()
+    library = built.import_anew().load_kernels("common")["common"]
+    assert str(other_nvcc) in library.with_name("build.log").read_text()
 
 
 @pytest.mark.parametrize("damaged", ["answer/*.so", "common/*.so", "question/*.*o"])
@@ -134,23 +119,25 @@ def test_eight_processes_on_an_empty_cache_build_once(tiny):
     assert "waiting for another process" in result.stderr
 
 
-def test_eight_threads_on_an_empty_cache_build_once(tiny, capfd):
-    module = tiny.import_anew()
+def test_eight_threads_build_once(built, capfd):
+    built.outdate("answer/answer.cu")
+    module = built.import_anew()
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda _: module.answer(), range(8))) == [42] * 8
     assert capfd.readouterr().err.count("normkern: compiling") == 1
 
 
-def test_a_killed_build_leaves_no_lock_and_no_litter(tiny, cache, tmp_path, write_script):
+def test_a_killed_build_leaves_no_lock_and_no_litter(built, cache, tmp_path, write_script):
+    built.outdate("answer/answer.cu")
     # This compiler kills the builder and outlives it, as after the system ran out of memory.
     killer = write_script(tmp_path / "bin/g++", 'kill -9 "$BUILDER"; sleep 900')
     code = "import os, normkern; os.environ['BUILDER'] = str(os.getpid()); normkern.answer()"
-    env = {**tiny.environment(), "CXX": str(killer)}
+    env = {**built.environment(), "CXX": str(killer)}
     builder = subprocess.Popen([sys.executable, "-c", code], env=env, start_new_session=True)
     try:
         assert builder.wait(timeout=600) == -signal.SIGKILL
         assert list(cache.glob("*/*/*/scratch-*"))
-        assert tiny.python("import normkern; print(normkern.answer())").stdout == "42\n"
+        assert built.python("import normkern; print(normkern.answer())").stdout == "42\n"
         assert not list(cache.glob("*/*/*/scratch-*"))
     finally:
         os.killpg(builder.pid, signal.SIGKILL)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import uuid
 
 import pytest
 
@@ -14,23 +13,17 @@ def compiled_files(progress):
     return set(re.findall(r"\[\d+/\d+\] (\S+)", progress))
 
 
-def give_own_common_library(checkout):
-    """Keeps the limits that a test imposes from reaching the other tests in this process."""
-    checkout.edit("common/limit.cpp", "// Inline", f"// {uuid.uuid4()}\n// Inline")
-
-
-def test_loading_everything_uses_one_pool_and_compiles_each_file_once(tiny, capfd):
-    module = tiny.import_anew()
+def test_loading_everything_compiles_the_families_side_by_side(built, capfd):
+    built.outdate("common/constants.h")
+    module = built.import_anew()
     assert set(module.load_kernels()) == {"common", "answer", "question"}
-    assert re.findall(r"compiling (\d+) files", capfd.readouterr().err) == ["6"]
+    assert re.findall(r"compiling (\d+) files", capfd.readouterr().err) == ["2"]
     assert (module.ops.answer(), module.ops.question()) == (42, 54)
 
 
-def test_a_second_family_compiles_only_its_own_files(tiny, capfd):
-    module = tiny.import_anew()
-    module.answer()
-    capfd.readouterr()
-    assert module.question() == 54
+def test_a_second_family_compiles_only_its_own_files(built, cache, capfd):
+    shutil.rmtree(*cache.glob("*/*/question"))
+    assert built.import_anew().question() == 54
     own_files = {"question/question.cpp", "torch-ext/binding/question.cpp"}
     assert compiled_files(capfd.readouterr().err) == own_files
 
@@ -90,7 +83,7 @@ for _ in range(2):
 
 
 def test_a_limit_reaches_families_loaded_before_and_after(built):
-    give_own_common_library(built)
+    built.outdate("common/limit.cpp")  # So that no other test shares the limit.
     module = built.import_anew()
     assert module.answer() == 42
     module.impose_limit(7)
@@ -98,7 +91,7 @@ def test_a_limit_reaches_families_loaded_before_and_after(built):
 
 
 def test_a_limit_reaches_the_families_of_a_second_cache(built, cache, tmp_path, monkeypatch):
-    give_own_common_library(built)
+    built.outdate("common/limit.cpp")  # So that no other test shares the limit.
     built.import_anew().answer()
     monkeypatch.setenv("NORMKERN_CACHE", str(shutil.copytree(cache, tmp_path / "second")))
     built.edit("torch-ext/normkern/__init__.py", "def answer", "\ndef answer")
