@@ -2,17 +2,19 @@
 
 from . import layers
 from ._doctor import doctor
-from .activations import gelu_and_mul, silu_and_mul
 from .formats import FP8, MXFP4, MXFP8, NVFP4
-from .norms import add_layernorm, add_rmsnorm, gated_rmsnorm, inplace_rms_norm, layernorm, rmsnorm
-from .patching import patch, patch_rmsnorm, unpatch
-from .producers import (
+from .ops.activation import (
+    act_and_mul,
     act_and_mul_quant,
-    layernorm_quant,
-    quantize,
-    rmsnorm_quant,
+    gelu_and_mul,
+    silu_and_mul,
     silu_and_mul_quant,
 )
+from .ops.layernorm import add_layernorm, layernorm, layernorm_quant
+from .ops.quantize.operators import quantize
+from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, rmsnorm_quant
+from .ops.rope import rmsnorm_rope, rope
+from .patching import patch, patch_rmsnorm, unpatch
 from .quantized import Quantized
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "Quantized",
+    "act_and_mul",
     "act_and_mul_quant",
     "add_layernorm",
     "add_rmsnorm",
@@ -36,6 +39,8 @@ __all__ = [
     "quantize",
     "rmsnorm",
     "rmsnorm_quant",
+    "rmsnorm_rope",
+    "rope",
     "silu_and_mul",
     "silu_and_mul_quant",
     "unpatch",
