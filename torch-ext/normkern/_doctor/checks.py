@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import activations, norms, producers
-from .._reference.elements import encode_e4m3, encode_e4m3fnuz
+from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
 from ..quantized import Quantized
 from .compare import require_close, require_identical
