@@ -54,7 +54,8 @@ struct GeneralActAndMulBackward : ProgramDefaults {
           return grad(Slot{slot.index, slot.column / (2 * kChunk) * kChunk, slot.offset / 2});
         });
         row.template writer<T>(args.grad_gate)([&](Slot slot) {
-          return of_interleaved(unpack(packed(slot)), unpack(grads(slot)), slot.column / kChunk % 2);
+          return of_interleaved(unpack(packed(slot)), unpack(grads(slot)),
+                                slot.column / kChunk % 2);
         });
       } else {
         const auto gates = row.hold(gate), ups = row.hold(up), grads = row.hold(grad);
@@ -108,15 +109,18 @@ void act_and_mul_backward(const ActivationBackwardArgs& args, const Shape& shape
       all_aligned(args.forward.gate, args.forward.up, args.grad, args.grad_gate, args.grad_up);
   Shape walked = shape;
   walked.width = args.forward.gate.width;
-  const Launcher launch{walked, {walked.rows, walked.width}, aligned && shape.width % kChunk == 0, stream};
+  const Launcher launch{
+      walked, {walked.rows, walked.width}, aligned && shape.width % kChunk == 0, stream};
   with_type(args.grad.dtype, [&](auto type) {
     using T = decltype(type);
     const auto run = [&](auto program, auto tiles) {
       program.args = args;
-      return launch.aligned_rows<decltype(tiles)>(program) || launch.ragged_rows<Flexible<1>>(program);
+      return launch.aligned_rows<decltype(tiles)>(program) ||
+             launch.ragged_rows<Flexible<1>>(program);
     };
     if (args.forward.gating.is_plain()) return run(ActAndMulBackward<T>{}, Flexible<1>{});
-    if (args.forward.gating.interleaved) return run(GeneralActAndMulBackward<T, true>{}, Flexible<2>{});
+    if (args.forward.gating.interleaved)
+      return run(GeneralActAndMulBackward<T, true>{}, Flexible<2>{});
     return run(GeneralActAndMulBackward<T, false>{}, Flexible<1>{});
   });
 }

@@ -19,7 +19,9 @@ struct Gating {
   float alpha = 1.0f;  // Makes SiLU T(gate * T(sigmoid(T(alpha * gate)))).
   float up_offset = 0.0f;
 
-  bool is_plain() const { return !interleaved && limit == INFINITY && alpha == 1 && up_offset == 0; }
+  bool is_plain() const {
+    return !interleaved && limit == INFINITY && alpha == 1 && up_offset == 0;
+  }
 };
 
 struct ActivationArgs {

@@ -37,8 +37,8 @@ struct ActAndMul {
       const auto held_up = row.hold(up);
       store([&](Slot slot) {
         const Values x = unpack(held_gate(slot));
-        const Values activated =
-            with_activation(args.gating.activation, [&](auto function) { return activate(function, x); });
+        const Values activated = with_activation(
+            args.gating.activation, [&](auto function) { return activate(function, x); });
         return pack<T>(activated, args.gate.dtype) * Chunk<T>(held_up(slot));
       });
     };
@@ -80,7 +80,8 @@ struct GeneralActAndMul {
       activated = pack<T>(in.gate * round_to<T>(sigmoid, dtype), dtype);
     } else {
       activated = pack<T>(
-          with_activation(gating.activation, [&](auto act) { return activate(act, in.gate); }), dtype);
+          with_activation(gating.activation, [&](auto act) { return activate(act, in.gate); }),
+          dtype);
     }
     // Adding a negative zero changes nothing, not even the sign of a zero.
     return activated * pack<T>(in.up + (gating.up_offset == 0 ? -0.0f : gating.up_offset), dtype);

@@ -91,8 +91,8 @@ struct QuantizingStore {
   }
 };
 
-// FP8 under a given scale, for ops that have already rounded their results to the input's type. It is
-// faster than QuantizingStore because it has no branches that choose a format.
+// FP8 under a given scale, for ops that have already rounded their results to the input's type. It
+// is faster than QuantizingStore because it has no branches that choose a format.
 struct StaticFp8Store {
   static constexpr bool kPads = false;
   static constexpr bool kReadsArgumentsLate = true;

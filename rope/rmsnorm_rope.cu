@@ -30,9 +30,11 @@ struct NormThenRope : ProgramDefaults {
       using Staged = Stage<T, Row>;
       const auto held_angles = row.hold(angles);
       normalize([&](auto normed) {
-        row.each([&](Slot slot) { Staged::at(slot) = bit_cast<Vectors<T>>(pack<T>(normed(slot))); });
+        row.each(
+            [&](Slot slot) { Staged::at(slot) = bit_cast<Vectors<T>>(pack<T>(normed(slot))); });
         Staged::wait_for_team();
-        turn.write(row, in_global_memory(to), row.hold(turn.read(row, Staged::start())), held_angles);
+        turn.write(row, in_global_memory(to), row.hold(turn.read(row, Staged::start())),
+                   held_angles);
       });
     };
   }
@@ -42,8 +44,9 @@ struct NormThenRope : ProgramDefaults {
 
 void rmsnorm_rope(const NormArgs& norm, const RopeArgs& args, const Operand& out,
                   const Shape& shape, Stream stream) {
-  const Launcher launch = staging_launcher(shape, {shape.rows, shape.width},
-                                           all_aligned(norm.input, norm.weight, out), stream, {norm.input});
+  const Launcher launch =
+      staging_launcher(shape, {shape.rows, shape.width}, all_aligned(norm.input, norm.weight, out),
+                       stream, {norm.input});
   const auto program = [&](auto turn, auto parameter) {
     return NormThenRope<decltype(turn), decltype(parameter)>{{}, out, {norm}, turn};
   };

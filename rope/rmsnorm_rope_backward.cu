@@ -31,7 +31,8 @@ struct TurnedBack {
     Staged::wait_for_team();  // The previous row may still be in use.
     turn.write(row, Staged::start(), loaded.pairs, loaded.angles);
     Staged::wait_for_team();
-    return row.hold([&](Slot slot) { return row.trim(bit_cast<Chunk<T>>(Staged::at(slot)), slot); });
+    return row.hold(
+        [&](Slot slot) { return row.trim(bit_cast<Chunk<T>>(Staged::at(slot)), slot); });
   }
 };
 
@@ -51,7 +52,9 @@ void rmsnorm_rope_backward(const NormBackwardArgs& norm, const RopeArgs& args, c
   };
   with_rotation(
       args, norm.rows.dtype,
-      [&](auto turn) { return launch.aligned_rows<Flexible<1, 96>, Flexible<2, 168>>(program(turn)); },
+      [&](auto turn) {
+        return launch.aligned_rows<Flexible<1, 96>, Flexible<2, 168>>(program(turn));
+      },
       [&](auto turn) { return launch.ragged_rows<Flexible<2, 128>>(program(turn)); });
   finish_column_sums(sums.weight, sums.bias, sums.rows, launch);
 }

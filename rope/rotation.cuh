@@ -137,7 +137,8 @@ struct VectorRotation {
                                              arranged(angles(slot).cos, rotation.cos.layout),
                                              arranged(angles(slot).sin, rotation.sin.layout));
       if (!place.exists) return;
-      if (__builtin_expect(place.turns, true)) return store_pairs(head, rotation.to, place.pair, turned);
+      if (__builtin_expect(place.turns, true))
+        return store_pairs(head, rotation.to, place.pair, turned);
       store_whole(reinterpret_cast<char*>(head + 2 * place.pair), pairs(slot));
     });
   }
@@ -204,7 +205,8 @@ struct ScalarRotation {
         return values;
       };
       const auto of_table = [&](const AngleTable& table, const char* row) {
-        return both(table.layout, [&](int64_t i) { return table.element(row, head * table.head_stride + i); });
+        return both(table.layout,
+                    [&](int64_t i) { return table.element(row, head * table.head_stride + i); });
       };
       const Values turned = rotation.turn<T>(
           both(rotation.from, [&](int i) { return static_cast<float>(in[start + i]); }),

@@ -71,9 +71,9 @@ std::optional<Plan> split(const Workload& work, int team, int threads, int max_t
   return plan;
 }
 
-// Splitting a row into medium blocks can waste the GPU in two ways: the last block may be half empty,
-// or the blocks may not divide a multiprocessor's registers. Neither matters if each thread has more
-// than two slots, because its loads then keep DRAM busy anyway.
+// Splitting a row into medium blocks can waste the GPU in two ways: the last block may be half
+// empty, or the blocks may not divide a multiprocessor's registers. Neither matters if each thread
+// has more than two slots, because its loads then keep DRAM busy anyway.
 bool wastes_medium_blocks(int team, Tiling tiling) {
   return tiling.slots <= 2 && (round_up(team, kSmallBlock) % kMediumBlock != 0 ||
                                tiling.resident_threads % kMediumBlock != 0);
@@ -123,7 +123,8 @@ double cost(const Workload& work, int slots, const Plan& plan, const DeviceLimit
   const int team = plan.threads * plan.blocks_per_row;
   const bool at_once =
       !work.persistent && work.rows <= int64_t{device.multiprocessors} * kMaxThreads / team;
-  return team * (slots + ((work.little_arithmetic || at_once) && team <= kMediumBlock ? 0 : kOverhead));
+  return team *
+         (slots + ((work.little_arithmetic || at_once) && team <= kMediumBlock ? 0 : kOverhead));
 }
 
 }  // namespace

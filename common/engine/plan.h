@@ -30,12 +30,12 @@ struct DeviceLimits {
 struct Workload {
   int64_t rows = 0;
   int width = 0;
-  bool reduces = false;      // Whether a row's threads must meet.
-  int group_width = 1;       // Columns that share a scale, and so must lie in one warp.
+  bool reduces = false;            // Whether a row's threads must meet.
+  int group_width = 1;             // Columns that share a scale, and so must lie in one warp.
   bool little_arithmetic = false;  // Whether there is no more of it than in a plain RMSNorm.
-  bool writes_fp32 = false;  // Each such store fills half of its sectors, and takes longer.
-  bool persistent = false;   // Whether a few blocks should loop over the rows.
-  bool saturates_dram = false;  // Whether its own loads do, so that prefetching only costs.
+  bool writes_fp32 = false;        // Each such store fills half of its sectors, and takes longer.
+  bool persistent = false;         // Whether a few blocks should loop over the rows.
+  bool saturates_dram = false;     // Whether its own loads do, so that prefetching only costs.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.

@@ -18,8 +18,8 @@ NORMKERN_DEVICE float row_amax(Row& row, Source y) {
 // Under a smaller scale, NVFP4's 1 / (scale * block scale) could overflow.
 constexpr float kSmallestNvfp4Scale = 0x1p-117f;
 
-// A given scale may be too small to have a reciprocal. Multiplying it and the row by this changes no
-// code: a value that overflows would have saturated anyway.
+// A given scale may be too small to have a reciprocal. Multiplying it and the row by this changes
+// no code: a value that overflows would have saturated anyway.
 constexpr float kMagnification = 0x1p64f;
 
 NORMKERN_DEVICE float magnified(float scale) {

@@ -37,7 +37,8 @@ struct StoredGradient {
 };
 
 // T is the type of the rows and the gate, and Grad that of the incoming gradient.
-template <class Statistics, class T, class Grad, unsigned kFeatures, class Incoming = StoredGradient>
+template <class Statistics, class T, class Grad, unsigned kFeatures,
+          class Incoming = StoredGradient>
 struct NormBackward {
   // With four slots, the sums and the next row need all the registers that a thread can have.
   static constexpr int kRegisters = 255;

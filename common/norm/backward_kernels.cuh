@@ -37,7 +37,8 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
     if constexpr (kForm == kResidual && kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
       constexpr unsigned kBiasOrResidual = Statistics::kUsuallyBiased ? kBias : kResidual;
-      if (try_kernel(NormBackward<Statistics, T, T, kBiasOrResidual>{}, Lanes<4>{}, Bulk<T>{})) return true;
+      if (try_kernel(NormBackward<Statistics, T, T, kBiasOrResidual>{}, Lanes<4>{}, Bulk<T>{}))
+        return true;
       // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
       if (try_two_slots(float{}, T{}) || try_two_slots(T{}, float{})) return true;
     }

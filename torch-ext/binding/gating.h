@@ -9,7 +9,7 @@
 
 namespace normkern {
 
-#define NORMKERN_GATED_INPUTS                                                              \
+#define NORMKERN_GATED_INPUTS                                                          \
   Tensor input, OptionalTensor up, int64_t activation, int64_t position, double limit, \
       double alpha, double up_offset
 
@@ -43,7 +43,8 @@ struct GatedInputs : GateAndUp {
     gating = {Activation(activation), GatePosition(position) == GatePosition::kEven, float(limit),
               float(alpha), float(up_offset)};
     if (!(limit > 0)) refuse("limit", "must be positive");
-    if (alpha != 1 && gating.activation != Activation::kSilu) refuse("alpha", "applies to silu only");
+    if (alpha != 1 && gating.activation != Activation::kSilu)
+      refuse("alpha", "applies to silu only");
     if (second && position != 0) {
       refuse("gate", "applies to a packed input only; with up, the input is the gate");
     }

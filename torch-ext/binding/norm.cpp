@@ -71,7 +71,8 @@ std::tuple<Tensor, Tensor> NormInputs::add_norm(NormLauncher launch) const {
 
 void NormInputs::write(NormLauncher launch, const View& out, const View& summed) const {
   check_like(out, input, Dtypes::kAnyFloat);
-  if (out.dtype != out_dtype) refuse(out.name, "must have the input's dtype, or out_dtype if given");
+  if (out.dtype != out_dtype)
+    refuse(out.name, "must have the input's dtype, or out_dtype if given");
   check_sum(summed);
   check_writes({out, summed}, {input, residual}, {weight, bias, input_scale});
   run(launch, out, summed);

@@ -75,7 +75,8 @@ void Format::check_rows(const View& rows) const {
 }
 
 int64_t Format::data_rows(const View& rows) const {
-  return has_blocks() ? rows.rows() : (rows.rows() + pad_rows_to_ - 1) / pad_rows_to_ * pad_rows_to_;
+  return has_blocks() ? rows.rows()
+                      : (rows.rows() + pad_rows_to_ - 1) / pad_rows_to_ * pad_rows_to_;
 }
 
 QuantizedTensors Format::allocate(const View& rows) const {

@@ -42,7 +42,9 @@ class Format {
   void check_rows(const View& rows) const;
   int64_t data_rows(const View& rows) const;
   bool has_blocks() const { return options_.scheme >= Scheme::kNvfp4; }
-  bool has_scale() const { return options_.scales_by_row() || options_.scheme == Scheme::kFp8Groups; }
+  bool has_scale() const {
+    return options_.scales_by_row() || options_.scheme == Scheme::kFp8Groups;
+  }
 
   Encoding options_;
   bool column_major_;

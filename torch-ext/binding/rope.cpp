@@ -75,7 +75,8 @@ void rotate(const View& input, Angles& angles, const View& out) {
   layout.read(input, from);
   layout.write(out, to);
   angles.bind(layout);
-  layout.run([&](const Shape& shape, Stream stream) { rope(angles.args, from, to, shape, stream); });
+  layout.run(
+      [&](const Shape& shape, Stream stream) { rope(angles.args, from, to, shape, stream); });
 }
 
 Tensor rope_new(Tensor input_tensor, NORMKERN_ROTATION) {
