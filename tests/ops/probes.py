@@ -13,6 +13,12 @@ from normkern._ops import add_op_namespace_prefix
 NAMESPACE = add_op_namespace_prefix("")
 
 
+def operator_names():
+    """Of every operator, without the namespace or an overload."""
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith(NAMESPACE))
+    return sorted({name.removeprefix(NAMESPACE).partition(".")[0] for name in names})
+
+
 class OperatorCalls(TorchDispatchMode):
     """Records the calls of normkern's operators as `(operator, arguments)`."""
 

@@ -1,5 +1,7 @@
 """How the ops behave inside autograd: what they save and overwrite, and under its modes."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -39,14 +41,19 @@ def test_needing_a_gradient_does_not_change_the_result(case, device):
 
 
 @each("case", DIFFERENTIABLE)
-def test_a_call_without_gradients_stays_out_of_autograd(case, device):
+def test_a_call_without_gradients_stays_out_of_autograd(case, device, monkeypatch):
+    # The operators' autograd kernel leaves through this guard when no gradient is needed.
+    guard = Mock(wraps=torch._C._AutoDispatchBelowAutograd)
+    monkeypatch.setattr(torch._C, "_AutoDispatchBelowAutograd", guard)
     arguments = case.arguments(SHAPE, device)
-    with OperatorCalls() as recorded:
+    case.op(**arguments)
+    with torch.no_grad():
+        case.op(**with_leaves(arguments))
+    assert guard.call_count == 0
+
+    with OperatorCalls() as recorded:  # A mode might be a tracer, so it gets the other route.
         case.op(**arguments)
-        with torch.no_grad():
-            case.op(**with_leaves(arguments))
-    names = [operator.name() for operator, _ in recorded.calls]
-    assert len(names) == 2 and not any("grad" in name for name in names), names
+    assert guard.call_count > 0 and len(recorded.calls) == 1
 
 
 @each("case", VARIANTS)

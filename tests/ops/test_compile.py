@@ -184,9 +184,9 @@ def test_meta_tensors_predict_the_result(case, device):
 @pytest.mark.parametrize(
     ("call", "operator"),
     [
-        (lambda x, weight: nk.rmsnorm(x, weight), "norm"),
-        (lambda x, weight: nk.add_rmsnorm(x, x, weight), "add_norm"),
-        (lambda x, weight: nk.add_rmsnorm(x, x.clone(), weight, inplace=True), "norm_out"),
+        (lambda x, weight: nk.rmsnorm(x, weight), "rmsnorm"),
+        (lambda x, weight: nk.add_rmsnorm(x, x, weight), "add_rmsnorm"),
+        (lambda x, weight: nk.add_rmsnorm(x, x.clone(), weight, inplace=True), "rmsnorm_out"),
     ],
     ids=["rmsnorm", "add_rmsnorm", "in place"],
 )

@@ -1,5 +1,8 @@
 """Quantising zeros, tiny and huge values, infinities and NaNs."""
 
+import dataclasses
+import itertools
+
 import pytest
 import torch
 
@@ -57,6 +60,40 @@ def test_tiny_rows_have_finite_scales_and_no_nan(format, largest, device):
     result = quantize_on(device, x, format)
     assert result.scale is None or result.scale.reciprocal().isfinite().all()
     assert ((result.dequantize().cpu() - x).abs() <= x.abs()).all()
+
+
+# Subnormal ones, the smallest normal one, and one whose product with a block scale is subnormal.
+TINY_SCALES = [1e-45, 1e-39, 2.0**-126, 1e-36]
+
+
+@each("case", PRODUCERS)
+@pytest.mark.parametrize("make", [nk.FP8, nk.NVFP4])
+def test_zeros_stay_zeros_under_a_tiny_given_scale(case, make, device):
+    for scale, dtype in itertools.product(TINY_SCALES, DTYPES.values()):
+        tiny = case.but(dtype, format=make(scale=torch.tensor([scale])))
+        result = case.op(**map_tensors(torch.zeros_like, tiny.arguments((2, 128), device)))
+        assert not bits(result.data).any(), (scale, dtype)
+        assert not result.dequantize().any(), (scale, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_vllms_op_keeps_zeros_under_a_tiny_scale(dtype, device):
+    x = torch.zeros(2, 256, dtype=BF16, device=device)
+    for scale in TINY_SCALES:
+        out = torch.ones(2, 128, dtype=torch.uint8, device=device)
+        nk.silu_and_mul_quant(out.view(dtype), x, torch.tensor([scale], device=device))
+        assert not out.any(), scale
+
+
+@pytest.mark.parametrize("make", [nk.FP8, nk.NVFP4])
+@each("dtype", {"bf16": BF16, "fp32": FP32})
+def test_a_tiny_scale_gives_the_codes_of_a_larger_row_under_a_larger_scale(make, dtype, device):
+    x = (torch.randn(4, 256, dtype=torch.float64) * 2.0**-124).to(dtype)
+    x[0, :32], x[1, 5], x[2, 70] = 0, 1.0, -1.0  # The last two saturate.
+    for scale in torch.tensor(TINY_SCALES[1:]).split(1):
+        found = quantize_on(device, x, make(scale=scale))
+        expected = nk.quantize(x * 2.0**80, make(scale=scale * 2.0**80))
+        assert_identical(dataclasses.replace(found, scale=expected.scale), expected, f"{scale}")
 
 
 @each("format", DYNAMIC)

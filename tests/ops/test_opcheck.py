@@ -7,37 +7,35 @@ import normkern as nk
 from normkern._operators.limits import impose_limits
 
 from .backward import gradients, incoming_for
-from .cases import (
-    ADD_RMSNORM,
-    FP32,
-    GATED_RMSNORM,
-    GELU_AND_MUL,
-    LAYERNORM,
-    PRODUCERS,
-    ROWS,
-    SILU_AND_MUL,
-)
-from .probes import NAMESPACE, OperatorCalls
+from .cases import ADD_RMSNORM, DIFFERENTIABLE, FP32, PRODUCERS, ROWS, Case, Operand
+from .probes import NAMESPACE, OperatorCalls, operator_names
 
 SHAPE = (3, 128)
-CASES = [LAYERNORM, GATED_RMSNORM, ADD_RMSNORM.but(residual=ROWS.of(FP32)), SILU_AND_MUL]
-OPERATORS = sorted(
-    name.removeprefix(NAMESPACE)
-    for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith(NAMESPACE)
-)
+TABLE = Operand(lambda shape: shape[-1:])
+CASES = [
+    *DIFFERENTIABLE.values(),
+    ADD_RMSNORM.but(residual=ROWS.of(FP32)),
+    Case(nk.rope, FP32, cos=TABLE, sin=TABLE),
+    Case(nk.rmsnorm_rope, FP32, weight=TABLE, cos=TABLE, sin=TABLE),
+]
 
 
 def record_calls(device, limits):
     with OperatorCalls() as recorded:
         for case in CASES:
             arguments = case.arguments(SHAPE, device)
-            gradients(case.op, arguments, incoming_for(case.op(**arguments)))
+            result = case.op(**arguments)
+            gradients(case.op, arguments, incoming_for(result))
+            # The tables' gradients take another path than those of the other tensors.
+            gradients(case.op, arguments, incoming_for(result), ["input"])
+            if isinstance(result, tuple):
+                case.op(**arguments, inplace=True)
+            elif case.op is not nk.gated_rmsnorm:
+                case.op(**arguments, out=result)
         for case in PRODUCERS.values():
-            case.op(**case.arguments(SHAPE, device))
-        gate, up = GELU_AND_MUL.arguments(SHAPE, device).values()
-        nk.gelu_and_mul(gate, up, out=torch.empty_like(gate))
-        impose_limits(gate, *limits)
+            arguments = case.arguments(SHAPE, device)
+            case.op(**arguments, out=case.op(**arguments))
+        impose_limits(torch.empty(1, device=device), *limits)
     return recorded.calls
 
 
@@ -51,12 +49,12 @@ def checkable(argument, differentiable):
     return torch.rand_like(argument).requires_grad_(differentiable)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", operator_names())
 def test_opcheck(name, device, suite_limits):
     calls = [
         call for call in record_calls(device, suite_limits) if call[0].name() == NAMESPACE + name
     ]
     assert calls, f"record_calls never reaches {name}"
+    differentiable = not any(part in name for part in ("_out", "_backward", "quant", "limits"))
     for operator, arguments in calls:
-        differentiable = name.endswith("_with_grad")
         torch.library.opcheck(operator, tuple(checkable(a, differentiable) for a in arguments))

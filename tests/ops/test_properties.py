@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import normkern as nk
-from normkern._reference.elements import encode_e4m3, encode_e4m3fnuz
+from normkern.ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 
 from . import bounds
 from .backward import with_leaves

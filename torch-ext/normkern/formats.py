@@ -13,7 +13,10 @@ from torch import Tensor
 
 from ._operators import checks
 from .ops.quantize import encoding
+from .ops.quantize.buffers import Buffer
 from .ops.quantize.encoding import Packed
+
+__all__ = ["FP8", "MXFP4", "MXFP8", "NVFP4", "Buffer", "Format"]
 
 
 class Format:
@@ -62,7 +65,9 @@ class FP8(Format):
             raise ValueError(f"pad_rows_to must be a positive integer, not {self.pad_rows_to!r}")
 
     def _pack(self) -> Packed:
-        bits = self.pad_rows_to << encoding.PADDING_SHIFT | encoding.POWER_OF_TWO * bool(self.power_of_two)
+        bits = self.pad_rows_to << encoding.PADDING_SHIFT | encoding.POWER_OF_TWO * bool(
+            self.power_of_two
+        )
         if self.group_size:
             bits |= encoding.FP8_GROUPS | int(self.group_size) << encoding.GROUP_SHIFT
             bits |= encoding.COLUMN_MAJOR * (self.scale_layout == "column")

@@ -32,6 +32,8 @@ def choose(name: str, value: Any, choices: Mapping[Any, Choice]) -> Choice:
 
 def argument_types(operator: OpOverload, args: Sequence[Any]) -> None:
     """Each argument is of the kind that the operator's schema gives under its name."""
+    if torch.compiler.is_dynamo_compiling():  # It cannot read a schema.
+        return
     for argument, value in zip(operator._schema.arguments, args):
         name, kind = argument.name, str(argument.type)
         if kind == "Tensor":

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from .._ops import add_op_namespace_prefix, ops
 from .checks import argument_types
-from .routing import Function, autograd_kernel, router
+from .routing import Function, autograd_kernel, router, versioning_kernel
 
 _library = torch.library.Library(add_op_namespace_prefix("").rstrip(":"), "FRAGMENT")
 
@@ -58,13 +58,16 @@ def define(
                 _library.impl(overload, kernel, "Autograd", with_keyset=True)
             else:
                 _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
+            if operator is default and default._schema.is_mutable:
+                kernel = versioning_kernel(default)
+                _library.impl(overload, kernel, "ADInplaceOrView", with_keyset=True)
             if name.endswith("_backward"):
                 # A batch of gradients, as for a Jacobian, takes the formulas in PyTorch's own ops.
                 for key in ("Batched", "FuncTorchBatchedDecomposition"):
                     _library.impl(overload, with_gradient, key)
 
     route = _routes[name] = router(default, direct, with_gradient)
-    return _marking_writes(route, default) if default._schema.is_mutable else route
+    return route
 
 
 _routes: dict[str, Function] = {}
@@ -104,16 +107,3 @@ def _applying(name: str, gradient: Gradient) -> Function:
     function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     # Function.apply spends microseconds on torch.func, which the router has already ruled out.
     return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
-
-
-def _marking_writes(route: Function, operator: OpOverload) -> Function:
-    """Bumps version counters, so that a backward pass notices if a tensor it saved has changed."""
-    written = tuple(i for i, argument in enumerate(operator._schema.arguments) if argument.is_write)
-
-    def route_and_mark(*args: Any) -> None:
-        route(*args)
-        # A trace learns of the write from the operator's schema.
-        if not torch.compiler.is_compiling():
-            torch._C._increment_version([args[i] for i in written if args[i] is not None])
-
-    return route_and_mark

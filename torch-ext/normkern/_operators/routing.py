@@ -31,7 +31,9 @@ Function = Callable[..., Any]
 def router(default: OpOverload, direct: OpOverload, with_gradient: Function | None) -> Function:
     """The function through which an operator is called."""
     # This skips the Python layer around the dispatcher, which takes a microsecond.
-    launch = partial(torch._C._dispatch_call_boxed, direct._handle)  # type: ignore[attr-defined]
+    launch: Function = partial(torch._C._dispatch_call_boxed, direct._handle)  # type: ignore[attr-defined]
+    if direct._schema.is_mutable:
+        launch = _marking_writes(launch, direct)
 
     def route(*args: Any) -> Any:
         if is_dynamo_compiling():
@@ -48,7 +50,7 @@ def router(default: OpOverload, direct: OpOverload, with_gradient: Function | No
             if with_gradient is not None and is_grad_enabled() and _any_requires_grad(*args):
                 return with_gradient(*args)
             return launch(*args)
-        except (AttributeError, RuntimeError, TypeError):
+        except Exception:
             # Looking for a mistake only after a failure costs a good call nothing.
             argument_types(default, args)
             raise
@@ -70,6 +72,33 @@ def autograd_kernel(default: OpOverload, with_gradient: Function) -> Function:
             return default.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
     return kernel
+
+
+def versioning_kernel(default: OpOverload) -> Function:
+    """Marks the writes of an operator that a traced program calls, with no router in between."""
+    written = _written(default)
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            default.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args)
+        torch._C._increment_version([args[i] for i in written if args[i] is not None])
+
+    return kernel
+
+
+def _marking_writes(launch: Function, operator: OpOverload) -> Function:
+    """Bumps version counters, so that a backward pass notices if a tensor it saved has changed."""
+    written = _written(operator)
+
+    def launch_and_mark(*args: Any) -> None:
+        launch(*args)
+        torch._C._increment_version([args[i] for i in written if args[i] is not None])
+
+    return launch_and_mark
+
+
+def _written(operator: OpOverload) -> list[int]:
+    return [i for i, argument in enumerate(operator._schema.arguments) if argument.is_write]
 
 
 def _has_tangent(argument: object) -> bool:

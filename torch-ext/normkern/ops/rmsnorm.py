@@ -54,10 +54,14 @@ def inplace_rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`rmsnorm` with `out=X`."""
-    checks.required("X", X)
-    checks.optional("W", W)
     flags = flags_for(rounding, out_dtype)
-    operators.norm_out(X, None, X, W, bias, None, None, eps, weight_offset, flags)
+    try:
+        operators.norm_out(X, None, X, W, bias, None, None, eps, weight_offset, flags)
+    except ValueError:
+        # The operator knows these two by other names.
+        checks.required("X", X)
+        checks.optional("W", W)
+        raise
     return X
 
 
@@ -75,7 +79,8 @@ def gated_rmsnorm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`rmsnorm(x) * act(gate)`, or `rmsnorm(x * act(gate))` with `gate_first`."""
-    checks.required("gate", gate)
+    if gate is None:  # The operator would run without one.
+        raise ValueError("gate must be a tensor, not NoneType")
     flags = flags_for(rounding, out_dtype) | checks.choose("activation", activation, GATES)
     if gate_first:
         flags |= GATE_FIRST

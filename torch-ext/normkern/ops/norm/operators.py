@@ -78,11 +78,18 @@ class NormOperators:
         packed: Packed,
         out_dtype: torch.dtype | None,
     ) -> tuple[Tensor, Tensor]:
-        checks.required("input", input)
-        checks.required("residual", residual)
-        if out_dtype not in (None, input.dtype):
-            raise ValueError(f"out_dtype must be the input's dtype under inplace, not {out_dtype}")
-        self.norm_out(input, residual, input, weight, bias, residual, input_scale, *packed)
+        if residual is None:  # The operator would run without one.
+            raise ValueError("residual must be a tensor, not NoneType")
+        try:
+            self.norm_out(input, residual, input, weight, bias, residual, input_scale, *packed)
+        except ValueError:
+            # The operator knows these two as its outputs, and would name those.
+            checks.required("input", input)
+            checks.required("residual", residual)
+            if out_dtype not in (None, input.dtype):
+                message = f"out_dtype must be the input's dtype under inplace, not {out_dtype}"
+                raise ValueError(message) from None
+            raise
         return input, residual
 
     def options(self, *packed: Any) -> NormOptions:

@@ -55,7 +55,7 @@ class Producer:
             f"{name}_out({outputs}, {self.inputs}, {SCHEMA}) -> ()",
             cpu=self._write,
             fake=self._check_write,
-            gradient=None,
+            gradient=self._write_without_gradient,
         )
         self._operator = getattr(ops, name).default
 
@@ -80,18 +80,23 @@ class Producer:
         self, inputs: Inputs, format: Format, out: Quantized | None, **given: Tensor
     ) -> Quantized:
         """Writes to the tensors in `given`, and to those of `out` or new ones for the rest."""
+        try:
+            return self._fill(inputs, format, out, given)
+        except Exception:
+            # Looking for a mistake only after a failure costs a good call nothing.
+            checks.argument_types(self._operator, inputs)
+            raise
+
+    def _fill(
+        self, inputs: Inputs, format: Format, out: Quantized | None, given: dict[str, Tensor]
+    ) -> Quantized:
         packed = _pack(format)
-        checks.argument_types(self._operator, inputs)
         buffers = {k: v for k, v in self._buffers(*inputs, *packed).items() if k not in given}
         if out is None:
             outputs: Outputs = {k: buffer.allocate(inputs[0]) for k, buffer in buffers.items()}
         else:
             outputs = _tensors_of(out, format, buffers)
         outputs.update(given)
-        for name, tensor in outputs.items():
-            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-                name = name if name in given else f"out.{name}"
-                raise ValueError(f"{name} requires a gradient, so a producer cannot write it")
 
         written, blocks = dict(outputs), outputs.get("block_scale")
         if blocks is not None and blocks.dtype == E8M0 and torch.compiler.is_compiling():
@@ -126,6 +131,16 @@ class Producer:
         self._buffers(*inputs)
         for name, tensor in zip(self._fields, args):
             checks.has_device(f"out.{name}", tensor, inputs[0].device)
+
+    def _write_without_gradient(self, *args: Any) -> None:
+        """Overwriting a tensor behind autograd's back would leave it with a wrong gradient."""
+        outputs, inputs = args[: len(self._fields)], args[len(self._fields) :]
+        for name, tensor in zip(self._fields, outputs):
+            if tensor is not None and tensor.requires_grad:
+                name = name if any(tensor is input for input in inputs) else f"out.{name}"
+                raise ValueError(f"{name} requires a gradient, so a producer cannot write it")
+        with torch.no_grad():
+            self.write(*args)
 
     def _write(self, *args: Any) -> None:
         self._check_write(*args)
