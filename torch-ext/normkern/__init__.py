@@ -11,6 +11,7 @@ from .ops.activation import (
     silu_and_mul_quant,
 )
 from .ops.layernorm import add_layernorm, layernorm, layernorm_quant
+from .ops.modulation import modulate, scaled_add
 from .ops.quantize.operators import quantize
 from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, rmsnorm_quant
 from .ops.rope import rmsnorm_rope, rope
@@ -34,6 +35,7 @@ __all__ = [
     "layernorm",
     "layernorm_quant",
     "layers",
+    "modulate",
     "patch",
     "patch_rmsnorm",
     "quantize",
@@ -41,6 +43,7 @@ __all__ = [
     "rmsnorm_quant",
     "rmsnorm_rope",
     "rope",
+    "scaled_add",
     "silu_and_mul",
     "silu_and_mul_quant",
     "unpatch",
