@@ -5,21 +5,20 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._options import CENTERED, GATE_FIRST, SIGMOID_GATE
+from ..ops.norm.options import NormOptions
 from .formula import Formula
-from .report import Skip, Unrelated
+from .isolation import Skip, Unrelated
+from .norm_recipes import Norm
 from .samples import Sampler, agreement
-from .sandbox import host_generators_kept, isolated
-from .standin import Raised, StandIn
-
-Shape = tuple[int, ...]
+from .sandbox import Raised, Sandbox
+from .standin import Shape, StandIn, Verdicts
 
 # Anything larger is a matrix, which would take long to fill with random numbers.
 _MAX_ROW = 2**17
@@ -27,34 +26,29 @@ _MAX_TENSORS = 3
 _ANY_WIDTHS = ((88,), (1031,))
 # The leading sizes of one input of each rank, the commonest first.
 _LEADING = ((2, 3), (2, 3, 2), (5,), (2, 1, 3, 2), (1, 2, 1, 3, 2), ())
-_GATES = (0, SIGMOID_GATE, GATE_FIRST, GATE_FIRST | SIGMOID_GATE)
 # Row magnitudes at which eps counts for nothing, and for everything.
 _HUGE, _TINY = 1e4, 1e-12
 
 
-class Recognised(NamedTuple):
-    formula: Formula
-    # The shape of a row, and the number of leading dimensions, in a call that the module takes.
-    row: Shape
-    rank: int
-    # The one width at which a module without parameters is known to be right, if there is one.
-    only_width: int | None
+def could_be_norm(shapes: Collection[Shape]) -> bool:
+    """By the shapes of a module's parameters."""
+    return len(shapes) <= _MAX_TENSORS and all(math.prod(shape) <= _MAX_ROW for shape in shapes)
 
 
-def recognise(module: nn.Module, standin: StandIn) -> Recognised:
+def _recognise(standin: StandIn) -> Norm:
     """Raises `Skip` unless the module computes one of our formulas in every call that it takes."""
-    shapes = standin.shapes.values()
-    if len(shapes) > _MAX_TENSORS or not all(0 < math.prod(s) <= _MAX_ROW for s in shapes):
+    if not could_be_norm(standin.shapes.values()):
         raise Unrelated("its parameters are not those of a norm")
-    gates = _gate_choices(module)
-    with isolated(), host_generators_kept(), torch.autocast("cpu", enabled=False):
-        refusals = []
-        for gate, row in itertools.product(gates, _rows(standin)):
-            try:
-                return _recognise_at(_Probe(standin, row, gate))
-            except Unrelated as refusal:
-                refusals.append(refusal)
-        raise next((r for r in refusals if not isinstance(r, Raised)), refusals[0])
+    refusals = []
+    for gate, row in itertools.product(_gate_choices(standin.cls), _rows(standin)):
+        try:
+            return _recognise_at(_Probe(standin, row, gate))
+        except Unrelated as refusal:
+            refusals.append(refusal)
+    raise next((r for r in refusals if not isinstance(r, Raised)), refusals[0])
+
+
+norm_of = Verdicts(_recognise)
 
 
 class _Probe:
@@ -74,7 +68,7 @@ class _Probe:
         tensors = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
         inputs = [tensor.detach().requires_grad_() for tensor in inputs]
         with torch.enable_grad():
-            result = self.standin(tensors, *inputs, row_rank=len(self.row), training=training)
+            result = self.standin.run(Sandbox(len(self.row)), tensors, *inputs, training=training)
         return result.detach()
 
     def results(self, *scales: float, training: bool) -> Iterator[tuple[list[Tensor], Tensor]]:
@@ -87,7 +81,7 @@ class _Probe:
                 continue
 
     def confirms(self, formula: Formula) -> bool:
-        scales = formula.telling_scales(torch.float32)
+        scales = formula.row_magnitudes(torch.float32)
         calls = [list(self.results(*scales, training=mode)) for mode in (False, True)]
         return all(calls) and all(
             self.matches(formula, inputs, result) for inputs, result in itertools.chain(*calls)
@@ -98,7 +92,7 @@ class _Probe:
         return result.dtype == torch.float32 and agreement(result, expected) == 1.0
 
 
-def _recognise_at(probe: _Probe) -> Recognised:
+def _recognise_at(probe: _Probe) -> Norm:
     first = next(probe.results(_HUGE, training=False), None)
     if first is None:
         raise Raised("it does not take rows of its width in the last dimension")
@@ -107,20 +101,21 @@ def _recognise_at(probe: _Probe) -> Recognised:
     if formula is None:
         raise Unrelated("it is not an RMS or layer norm over the whole last dimension")
     leading = tuple(inputs[0].shape[: -len(probe.row)])
-    formula = replace(formula, eps=_measure_eps(probe, formula, leading))
+    eps = _measure_eps(probe, formula, leading)
+    formula = replace(formula, options=formula.options._replace(eps=eps))
     if not probe.confirms(formula):
         raise Skip("it departs from the formula for small inputs, other ranks or in training")
 
     # Parameters fix the width. Without them it is free unless the forward has one built in.
     others = (_Probe(probe.standin, row, probe.gate) for row in _ANY_WIDTHS if row != probe.row)
     free = formula.weight or formula.bias or all(other.confirms(formula) for other in others)
-    return Recognised(formula, probe.row, len(leading), None if free else probe.row[-1])
+    return Norm(probe.standin, formula, probe.row, len(leading), None if free else probe.row[-1])
 
 
-def _gate_choices(module: nn.Module) -> list[str | None]:
+def _gate_choices(cls: Any) -> list[str | None]:
     """What a call may pass besides the input: the second argument as a gate, or nothing."""
     try:
-        signature = inspect.signature(type(module).forward)
+        signature = inspect.signature(cls.forward)
     except (TypeError, ValueError) as error:
         raise Unrelated("its forward is not written in Python") from error
     choices: list[str | None] = []
@@ -153,11 +148,12 @@ def _candidates(probe: _Probe) -> Iterator[Formula]:
     names = [name for name, shape in probe.standin.shapes.items() if shape[-1] == probe.row[-1]]
     names = [name for name in names if probe.standin.shapes[name] in (probe.row, probe.row[-1:])]
     offsets = dict.fromkeys([0.0, 1.0, *(n for n in probe.standin.numbers() if 0.01 < abs(n) < 4)])
-    gates = (0,) if probe.gate is None else _GATES
+    both = (False, True)
+    gates = [(False, False)] if probe.gate is None else list(itertools.product(both, both))
     for weight, bias in [*itertools.permutations([*names, None], 2), (None, None)]:
-        for offset in offsets if weight else (0.0,):
-            for kind, gate in itertools.product((0, CENTERED), gates):
-                yield Formula(kind | gate, weight, bias, probe.gate, float(offset))
+        for offset, centered, gate in itertools.product(offsets if weight else [0], both, gates):
+            options = NormOptions(centered, 0.0, float(offset), False, *gate)
+            yield Formula(options, weight, bias, probe.gate)
 
 
 def _measure_eps(probe: _Probe, formula: Formula, leading: Shape) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,10 +20,11 @@ class Sampler:
     def __init__(self) -> None:
         self._generator = torch.Generator("cpu").manual_seed(0)
 
-    def normal(self, shape: Sequence[int]) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+    def normal(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        drawn = torch.complex64 if dtype.is_complex else torch.float32
+        return torch.randn(shape, generator=self._generator, dtype=drawn, device="cpu").to(dtype)
 
-    def parameters(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    def parameters(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
         return {name: self.normal(shape) for name, shape in shapes.items()}
 
     def rows(self, leading: Sequence[int], row: Sequence[int], scales: Sequence[float]) -> Tensor:
@@ -45,8 +46,21 @@ def agreement(actual: Tensor, expected: Tensor) -> float:
     """The share of elements that are bit-equal in 16 bits, or equal but for fp32's noise."""
     if actual.shape != expected.shape:
         return 0.0
-    actual, expected = actual.detach(), expected.to(actual.dtype)
+    actual, expected = actual.detach().cpu(), expected.detach().to("cpu", actual.dtype)
     if not torch.allclose(actual, expected, rtol=0.05, atol=0.1):
         return 0.0
     noise = 1e-5 if actual.dtype == torch.float32 else 0.0
     return torch.isclose(actual, expected, rtol=noise, atol=noise).float().mean().item()
+
+
+def strides(tensor: Tensor) -> list[int]:
+    """Those that matter: a dimension of one element may have any."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
+
+
+def is_row_major(x: Tensor) -> bool:
+    """Whether its rows are dense, and elementwise code makes a contiguous result of it."""
+    if x.is_contiguous():
+        return True
+    steps = strides(x)
+    return x.stride(-1) == 1 and all(outer > inner for outer, inner in zip(steps, steps[1:]))

@@ -1,0 +1,139 @@
+"""What a piece of code reads besides its arguments: globals, closures and class attributes."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+
+from .isolation import Unrelated
+
+ABSENT: Any = object()
+SCALARS = (type(None), bool, int, float, str, torch.dtype)
+# No sample shows what these will give next.
+_UNSTEADY = ("random", "secrets", "time", "os", "numpy.random")
+
+
+class Dependencies:
+    """Remembers the values, to tell later whether any has changed. `owner` is the class of self."""
+
+    def __init__(self, owner: type = object) -> None:
+        self._classes = [cls for cls in owner.__mro__ if cls not in (nn.Module, object)]
+        self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self._seen: set[object] = set()
+
+    def unchanged(self) -> bool:
+        for read, value in self._watched:
+            if read() is not value and not same(read(), value):
+                return False
+        return True
+
+    def add_attribute(self, name: str, through_super: bool = False) -> None:
+        """What the class has, or lacks, under `name`."""
+        for cls in self._classes:
+            if self._watch(cls, vars(cls), name, set()) and not through_super:
+                break
+
+    def add(self, value: Any, names: set[str] | None = None) -> None:
+        """A function, or an object from which the code at hand may read any of `names`."""
+        names = names or set()
+        origin = _origin(value)
+        if isinstance(value, Tensor) or origin.startswith("numpy.random") or origin in _UNSTEADY:
+            raise Unrelated("it reads outside state, such as a tensor or a random generator")
+        if isinstance(value, (staticmethod, classmethod, MethodType)):
+            self.add(value.__func__)
+        elif isinstance(value, (property, partial)):
+            self.add(value.fget if isinstance(value, property) else value.func)
+        elif isinstance(value, FunctionType):
+            if not _is_torch(origin) or value.__name__ == "forward":
+                self._add_function(value)
+        elif isinstance(value, (list, set)):
+            self._watched.append((partial(tuple, value), tuple(value)))
+        else:
+            inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            for name in filter(inside.__contains__, names):
+                # Of torch, only the functions that are written in Python ever get replaced.
+                if not _is_torch(origin) or isinstance(inside[name], (FunctionType, ModuleType)):
+                    self._watch(value, inside, name, names)
+
+    def _add_function(self, function: FunctionType) -> None:
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        steps = list(_instructions(function.__code__))
+        names = {step.argval for step in steps if isinstance(step.argval, str)}
+        if "random" in names:
+            raise Unrelated("it draws random numbers")
+        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
+            if name in function.__globals__:
+                self._watch(function.__globals__, function.__globals__, name, names)
+        for name in names:
+            if any(name in vars(cls) for cls in self._classes):
+                self.add_attribute(name, through_super="super" in names)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if name != "__class__":
+                self._watched.append((partial(getattr, cell, "cell_contents"), cell.cell_contents))
+                self.add(cell.cell_contents, names)
+
+    def _watch(self, holder: object, values: Mapping[str, Any], name: str, names: set[str]) -> bool:
+        """Returns whether there is a value."""
+        value = values.get(name, ABSENT)
+        if (id(holder), name) not in self._seen and not isinstance(value, ModuleType):
+            self._watched.append((partial(values.get, name, ABSENT), value))
+        if (visit := (id(holder), name, frozenset(names))) not in self._seen:
+            self._seen.update((visit, visit[:2]))
+            self.add(value, names)
+        return value is not ABSENT
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is immutable and leads to no tensor, so that a verdict can keep it."""
+    if isinstance(value, tuple):
+        return all(map(is_plain, value))
+    if isinstance(value, partial):
+        return is_plain(_parts(value))
+    if isinstance(value, FunctionType):
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+        return is_plain((*(item for item in held if item is not value), value.__defaults__))
+    if isinstance(value, BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
+    return isinstance(value, SCALARS)
+
+
+def same(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, partial):
+        return same(_parts(a), _parts(b))
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (isinstance(a, SCALARS) and a == b)
+
+
+def _parts(function: partial[Any]) -> tuple[Any, ...]:
+    return function.func, function.args, tuple(function.keywords.items())
+
+
+def _origin(value: Any) -> str:
+    """The name of the module that it is, or that it comes from."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, (BuiltinFunctionType, MethodType)):
+        return _origin(value.__self__)
+    return (value if isinstance(value, (FunctionType, type)) else type(value)).__module__ or ""
+
+
+def _is_torch(origin: str) -> bool:
+    return origin.partition(".")[0] == "torch"
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

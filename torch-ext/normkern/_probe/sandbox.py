@@ -1,0 +1,166 @@
+"""Confines the code under probe to the arithmetic that the kernels do.
+
+Matching numbers are not enough: a clamp, a branch on the data or a rare dropout can hide from any
+sample. Whatever is not listed here is refused before it runs, which also keeps a probe away from
+random generators, collectives and other people's kernels.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Callable, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .isolation import Skip, Unrelated
+
+_ARITHMETIC = "add sub mul div truediv pow neg square sqrt rsqrt reciprocal addcmul"
+_STATISTICS = "mean sum var var_mean std norm linalg_norm linalg_vector_norm layer_norm rms_norm"
+_ACTIVATIONS = "silu sigmoid gelu tanh erf"
+_CASTS = "to type type_as float double half bfloat16 clone contiguous"
+_VIEWS = "view view_as reshape flatten unflatten unsqueeze expand expand_as permute transpose"
+_QUERIES = "shape size dim ndim dtype device is_cuda is_cpu is_floating_point promote_types"
+_ALLOWED = frozenset(
+    f"{_ARITHMETIC} {_STATISTICS} {_ACTIVATIONS} {_CASTS} {_VIEWS} {_QUERIES}".split()
+    + [side + name for side in "ri" for name in _ARITHMETIC.split()]  # As in __radd__, __iadd__.
+)
+# No sample is this large, so only something like an outer product comes to it.
+_MAX_ELEMENTS = 2**23
+
+
+class Raised(Unrelated):
+    """The code itself refused the sample, as it would a real call of that kind."""
+
+
+class LeadingSize(int):
+    """A batch size or sequence length, which code may compute with but not branch on."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unrelated("it branches on the input's leading sizes")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __mod__ = _refuse
+
+
+def _staying_leading(name: str) -> Callable[..., Any]:
+    def method(size: LeadingSize, *others: Any) -> Any:
+        result = getattr(int, name)(size, *others)
+        return type(size)(result) if type(result) is int else result
+
+    return method
+
+
+for _name in "add radd sub rsub mul rmul floordiv neg".split():
+    setattr(LeadingSize, f"__{_name}__", _staying_leading(f"__{_name}__"))
+
+
+class Sandbox(TorchFunctionMode):
+    """`row_rank` is the number of trailing dimensions that will be the same in every call."""
+
+    allowed = _ALLOWED
+    leading_size = LeadingSize
+
+    def __init__(self, row_rank: int) -> None:
+        super().__init__()
+        self.row_rank = row_rank
+
+    def run(self, function: Callable[[], Any], given: Sequence[Tensor]) -> Any:
+        """Calls `function`, which may read the `given` tensors but not write to them."""
+        self._grad_enabled = torch.is_grad_enabled()
+        versions = [tensor._version for tensor in given]
+        try:
+            with self:
+                result = function()
+        except Skip:
+            raise
+        except Exception as error:
+            raise Raised("it does not take rows of its width in the last dimension") from error
+        if versions != [tensor._version for tensor in given]:
+            raise Unrelated("it works in place")
+        self._check_gradients(result if isinstance(result, (tuple, list)) else [result])
+        return result
+
+    def is_leading(self, tensor: Tensor, dim: int) -> bool:
+        return dim < tensor.dim() - self.row_rank
+
+    def check(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Raises `Skip` for a call that is not allowed."""
+        if name not in self.allowed:
+            raise Unrelated(f"its forward uses {name}, which no kernel does")
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_property = func.__name__ == "__get__"
+        name = (func.__self__ if is_property else func).__name__.strip("_")  # type: ignore[attr-defined]
+        self.check(name, args, kwargs)
+        if name in ("shape", "size"):
+            return self._size(*args, **kwargs)
+        tensors = _tensors_in([*args, *kwargs.values()])
+        self._check_gradients(tensors)
+        sizes = itertools.zip_longest(*(reversed(t.shape) for t in tensors), fillvalue=1)
+        if math.prod(map(max, sizes)) > _MAX_ELEMENTS:
+            raise Unrelated("it makes something far larger than its input")
+        return func(*args, **kwargs)
+
+    def _check_gradients(self, values: Sequence[Any]) -> None:
+        custom = torch.autograd.function.BackwardCFunction
+        if torch.is_grad_enabled() != self._grad_enabled or any(
+            isinstance(tensor.grad_fn, custom) for tensor in _tensors_in(values)
+        ):
+            raise Unrelated("it has its own idea of the gradient")
+
+    def _size(self, tensor: Tensor, dim: int | None = None) -> Any:
+        sizes = tuple(
+            self.leading_size(size) if self.is_leading(tensor, index) else size
+            for index, size in enumerate(tensor.shape)
+        )
+        return sizes if dim is None else sizes[dim]
+
+
+class SlicingSandbox(Sandbox):
+    """Also lets code take rows apart and put them together. It may not pick among the rows."""
+
+    allowed = _ALLOWED | frozenset(
+        "getitem setitem chunk split unbind narrow squeeze cat concat concatenate stack repeat"
+        " repeat_interleave view_as_complex view_as_real real imag empty_like zeros_like".split()
+    )
+
+    def check(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        super().check(name, args, kwargs)
+        if name in ("getitem", "setitem"):
+            cut = self._indexed_dims(*args[:2])
+        elif name in ("chunk", "split", "unbind", "narrow"):
+            position = 2 if name in ("chunk", "split") else 1
+            cut = [args[position] if len(args) > position else kwargs.get("dim", 0)]
+        else:
+            return
+        if any(self.is_leading(args[0], dim % args[0].dim()) for dim in cut):
+            raise Unrelated("it treats some tokens or heads unlike the others")
+
+    def _indexed_dims(self, tensor: Tensor, index: Any) -> list[int]:
+        items = [i for i in (index if isinstance(index, tuple) else [index]) if i is not None]
+        if not all(item is ... or isinstance(item, (int, slice)) for item in items):
+            raise Unrelated("it looks values up by a tensor")
+        skipped = [slice(None)] * (tensor.dim() - len(items) + 1)
+        items = [part for item in items for part in (skipped if item is ... else [item])]
+        return [dim for dim, item in enumerate(items) if not _takes_all(item, tensor.shape[dim])]
+
+
+def _takes_all(item: int | slice, size: int) -> bool:
+    """At any size, and not only at the sample's."""
+    if not isinstance(item, slice) or item.step is not None:
+        return False
+    bounds = (bound for bound in (item.start, item.stop) if bound is not None)
+    return len(range(size)[item]) == size and all(
+        isinstance(bound, LeadingSize) or bound == 0 for bound in bounds
+    )
+
+
+def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    groups = (value if isinstance(value, (tuple, list)) else [value] for value in values)
+    return [value for group in groups for value in group if isinstance(value, Tensor)]

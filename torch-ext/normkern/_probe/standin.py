@@ -1,0 +1,205 @@
+"""Runs a module's method without the module, on tensors of our own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Callable, Generic, NamedTuple, NoReturn, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from .dependencies import ABSENT, Dependencies, is_plain, same
+from .isolation import Skip, Unrelated, isolated
+from .sandbox import Sandbox
+
+Finding = TypeVar("Finding")
+Shape = tuple[int, ...]
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_OPAQUE: Any = object()  # In place of an attribute that a probe cannot vouch for.
+# The width at which a parameter is probed while it is sharded away, if nothing tells its own.
+_UNKNOWN_SHAPE = (88,)
+
+
+class StandIn:
+    """A module's class and plain attributes, with none of its tensors or hooks.
+
+    It notes what the method reads. What a probe finds holds for any module that agrees on that,
+    and only while it does.
+    """
+
+    def __init__(self, module: nn.Module, method: str = "forward") -> None:
+        self.cls, self.method = type(module), method
+        attributes = {**module._modules, **module._buffers, **module._parameters, **vars(module)}
+        self.shapes = parameter_shapes(module)
+        self._plain = {k: v if is_plain(v) else _OPAQUE for k, v in attributes.items()}
+        self._plain.pop(method, None)
+        self._children = {
+            name: StandIn(child)
+            for name, child in module._modules.items()
+            if child is not None and is_bare(child) and not (child._modules or child._parameters)
+        }
+        self._dependencies = Dependencies(self.cls)
+        self._read: dict[str, Any] = {}
+        self._read_shapes: dict[str, Shape] = {}
+        self._read_children: dict[str, StandIn] = {}
+        self._is_settled = False
+
+    def run(
+        self, sandbox: Sandbox, tensors: Mapping[str, Tensor], *inputs: Tensor, training: bool = False
+    ) -> Tensor:
+        """`tensors` take the place of the module's parameters."""
+        call = self._bind(tensors, training)
+        result = sandbox.run(lambda: call(*inputs), [*inputs, *tensors.values()])
+        if type(result) is not Tensor:
+            raise Unrelated("it does not return one tensor")
+        return result
+
+    def numbers(self) -> list[float]:
+        """Its plain numeric attributes, among which are usually its width and eps."""
+        values = [v for x in self._plain.values() for v in (x if isinstance(x, tuple) else [x])]
+        return [value for value in values if type(value) in (int, float)]
+
+    def settle(self) -> None:
+        """Later probes may depend on no attribute that those so far did not."""
+        self._is_settled = True
+
+    def stands_for(self, module: nn.Module) -> bool:
+        if type(module) is not self.cls or not self._dependencies.unchanged():
+            return False
+        for name, shape in self._read_shapes.items():
+            tensor = attribute(module, name)
+            if not isinstance(tensor, Tensor):
+                return False
+            if tensor.shape != shape and _whole_shape(module, tensor) != shape:
+                return False
+        for name, value in self._read.items():
+            now = attribute(module, name)
+            if now is not value and not same(now, value):
+                if value is not _OPAQUE or now is ABSENT or is_plain(now):
+                    return False
+        for name, standin in self._read_children.items():
+            child = attribute(module, name)
+            if not (standin.stands_for(child) and is_bare(child)):
+                return False
+        return True
+
+    def _bind(self, tensors: Mapping[str, Tensor], training: bool) -> Callable[..., Any]:
+        def read(instance: Any, name: str) -> Any:
+            if name in ("training", "__class__"):
+                return training if name == "training" else self.cls
+            if name in tensors:
+                self._note(self._read_shapes, name, self.shapes[name])
+                return tensors[name]
+            if name in self._children:
+                self._note(self._read_children, name, self._children[name])
+                return self._children[name]._bind({}, training)
+            value = self._note(self._read, name, self._plain.get(name, ABSENT))
+            if value is _OPAQUE or name in _BOOKKEEPING or name == "__dict__":
+                raise Unrelated(f"it reads self.{name}, which a probe cannot vouch for")
+            if value is ABSENT:
+                return self._class_attribute(instance, name)
+            self._dependencies.add(value)
+            return value
+
+        def write(instance: Any, name: str, value: Any) -> NoReturn:
+            raise Unrelated(f"it writes self.{name}")
+
+        # Not a subclass, which the module's own class would get to hear of.
+        instance = type(self.cls.__name__, (), {"__getattribute__": read, "__setattr__": write})()
+        return self._class_attribute(instance, self.method)
+
+    def _class_attribute(self, instance: Any, name: str) -> Any:
+        self._dependencies.add_attribute(name)
+        value = inspect.getattr_static(self.cls, name)
+        return value.__get__(instance, self.cls) if hasattr(type(value), "__get__") else value
+
+    def _note(self, notes: dict[str, Any], name: str, value: Any) -> Any:
+        if self._is_settled and name not in notes:
+            raise Unrelated(f"it reads self.{name} in some calls only")
+        return notes.setdefault(name, value)
+
+
+class Verdict(NamedTuple):
+    standin: StandIn
+    finding: Any
+
+
+class Verdicts(Generic[Finding]):
+    """Probes each kind of module once, however many layers repeat it."""
+
+    # Of one class. Beyond it, an attribute that changes at every step would be probed at each.
+    _MOST_WHILE_RUNNING = 32
+
+    def __init__(self, probe: Callable[[StandIn], Finding]) -> None:
+        self._probe = probe
+        self._known: dict[tuple[type, str], list[Verdict]] = {}
+
+    def __call__(
+        self, module: nn.Module, method: str = "forward", *, while_running: bool = True
+    ) -> Finding | Skip:
+        known = self._known.get((type(module), method), [])
+        for standin, finding in known:
+            if standin.stands_for(module):
+                return finding
+        if while_running and len(known) >= self._MOST_WHILE_RUNNING:
+            return Skip("its attributes keep changing")
+        standin = StandIn(module, method)
+        finding = isolated(self._probe, standin)
+        standin.settle()
+        self._known[type(module), method] = [*known, Verdict(standin, finding)]
+        return finding
+
+
+def attribute(module: nn.Module, name: str) -> Any:
+    """An instance attribute or ABSENT, in a fraction of the time that `getattr` takes."""
+    state = module.__dict__
+    if name in state:
+        return state[name]
+    if name in state["_parameters"]:
+        return state["_parameters"][name]
+    return state["_buffers"].get(name, state["_modules"].get(name, ABSENT))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or state.get("_compiled_call_impl")
+        or type(module).__call__ is not nn.Module.__call__
+    )
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call would run its class's forward and nothing else."""
+    own = module.__dict__.get("forward")
+    # Removing a wrapper often leaves the class's forward behind as an instance attribute.
+    is_stock = own is None or own == type(module).forward.__get__(module)
+    return is_stock and not has_hooks(module)
+
+
+def parameter_shapes(module: nn.Module) -> dict[str, Shape]:
+    """Of the tensors that could be a weight or a bias."""
+    return {
+        name: _whole_shape(module, value)
+        for name, value in {**module._buffers, **module._parameters, **vars(module)}.items()
+        if isinstance(value, Tensor)
+        and not nn.parameter.is_lazy(value)
+        and value.is_floating_point()
+        and value.dim() > 0
+    }
+
+
+def _whole_shape(module: nn.Module, tensor: Tensor) -> Shape:
+    """Between calls, DeepSpeed's ZeRO-3 leaves each parameter empty."""
+    if tensor.numel() > 0:
+        return tuple(tensor.shape)
+    return tuple(getattr(tensor, "ds_shape", vars(module).get("normalized_shape", _UNKNOWN_SHAPE)))
