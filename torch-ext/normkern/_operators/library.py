@@ -106,4 +106,4 @@ def _applying(name: str, gradient: Gradient) -> Function:
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.backward)}
     function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     # Function.apply spends microseconds on torch.func, which the router has already ruled out.
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

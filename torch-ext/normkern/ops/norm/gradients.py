@@ -68,7 +68,8 @@ class NormGradients:
             wanted = ROWS * (for_input or for_residual or for_scale)
             wanted |= WEIGHT * for_weight | BIAS * for_bias
             # Beside an fp32 residual, this spares autograd a pass to cast the input's gradient.
-            if for_input and input_scale is None and saved[0].dtype != ctx.input_dtype == grad.dtype:
+            is_widened = saved[0].dtype != ctx.input_dtype == grad.dtype
+            if for_input and input_scale is None and is_widened:
                 wanted |= ROWS_AS_GRAD
             found = self(grad, grad_summed, saved, ctx.packed, wanted)
             of_sum, of_weight, of_bias, _, narrow = found
@@ -103,7 +104,7 @@ class NormGradients:
         return (of_rows, of_weight, of_bias, *others)
 
     def _backward(self, grad: Tensor, grad_summed: Tensor | None, *args: Any) -> Gradients:
-        rows, weight, bias, gate, *packed, wanted = args
+        rows, weight, bias, gate, *packed, _ = args
         options = self._operators.options(*packed)
         found = formulas.norm_gradients(grad, grad_summed, rows, weight, bias, gate, options)
         return tuple(

@@ -150,7 +150,8 @@ class Producer:
         named = {f"out.{name}": tensor for name, tensor in outputs.items()}
         check_writes(named, replaceable, {**others, "scale": encoding.given_scale})
         rows, extras = self.compute(*inputs)
-        encode_into(*args[:3], rows, encoding)
+        data, scale, block_scale = args[:3]
+        encode_into(data, scale, block_scale, rows, encoding)
         for name in self.extras:
             if outputs[name] is not None:
                 outputs[name].copy_(extras[name])
