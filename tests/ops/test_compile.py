@@ -104,6 +104,19 @@ def test_writes_into_views(format, backend, device):
     assert_identical(run(compile_whole(write_into_views, backend)), run(write_into_views))
 
 
+def test_a_producer_fills_buffers_beside_a_trainable_weight(device):
+    def fill(input, weight, out):
+        nk.rmsnorm_quant(input, weight, out.format, out=out)
+
+    input, weight, format = RMSNORM_QUANT.arguments(SHAPES[0], device).values()
+    expected = nk.rmsnorm_quant(input, weight, format)
+    for function in (fill, compile_whole(fill)):
+        out, buffers = dirty_quantized(expected)
+        function(input, torch.nn.Parameter(weight), out)
+        assert_identical(out, expected)
+        assert not any(buffer.requires_grad for buffer in buffers.values())
+
+
 def test_inductor_trains_and_quantises(device):
     def block(input, residual, weight):
         normed, summed = nk.add_rmsnorm(input, residual, weight)

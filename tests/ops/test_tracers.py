@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import normkern as nk
@@ -89,6 +90,16 @@ def test_a_trace_made_without_gradients_has_them_later(trace, case, device):
 @each("case", DIFFERENTIABLE)
 def test_an_export_made_with_gradients_keeps_them(case, device):
     assert_trace_has_eager_gradients(exported, case.op, with_leaves(case.arguments(SHAPE, device)))
+
+
+@each("case", {name: DIFFERENTIABLE[name] for name in ("layernorm", "add_rmsnorm", "silu_and_mul")})
+def test_compiled_autograd_traces_the_backward_pass(case, device):
+    arguments = case.arguments(SHAPE, device)
+    incoming = incoming_for(case.op(**arguments))
+    expected = gradients(case.op, arguments, incoming)
+    torch.compiler.reset()
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        assert_identical(gradients(case.op, arguments, incoming), expected)
 
 
 def writing(op):

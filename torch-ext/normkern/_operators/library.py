@@ -96,14 +96,18 @@ def _fallback(family: str, operator: OpOverload, cpu: Function) -> Function:
 
 def _applying(name: str, gradient: Gradient) -> Function:
     """Runs the operator `name` inside an `autograd.Function`."""
-    save = gradient.save
+    save, find_gradients = gradient
 
     def forward(ctx: Any, *args: Any) -> Any:
         result = _routes[name](*args)
         save(ctx, args, result)
         return result
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.backward)}
+    # Compiled autograd takes only a plain function here, and not a bound method.
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return find_gradients(ctx, *grads)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     # Function.apply spends microseconds on torch.func, which the router has already ruled out.
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
