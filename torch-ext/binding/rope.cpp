@@ -12,7 +12,8 @@ namespace {
 #define NORMKERN_ROTATION \
   Tensor cos, Tensor sin, std::optional<int64_t> rotary_dim, int64_t rope_flags
 
-// The bits of `rope_flags` above the pairing, as in normkern/ops/rope/options.py.
+// The bits of `rope_flags`, as in normkern/ops/rope/options.py.
+constexpr int64_t kPairingBits = 3;
 enum Flag : int64_t { kStepwise = 4, kContracted = 8, kContiguous = 16, kTransposed = 32 };
 
 // The tables and the options, checked. With `heads` the input's rows each consist of that many
@@ -30,12 +31,12 @@ struct Angles {
         row_rank(heads ? 2 : 1),
         keeps_layout(!(flags & kContiguous)) {
     check_rows(input);
-    if ((flags & 3) > static_cast<int>(Pairing::kAdjacentToHalves)) refuse("pairing", "is unknown");
+    args.pairing = static_cast<Pairing>(flags & kPairingBits);
+    if (args.pairing > Pairing::kAdjacentToHalves) refuse("pairing", "is unknown");
     if (heads < 0 || (heads && input.width % heads != 0)) refuse("input", "must be whole heads");
-    args.pairing = static_cast<Pairing>(flags & 3);
     args.head_width = input.width / std::max<int64_t>(heads, 1);
     args.stepwise = flags & kStepwise;
-    args.contracted = flags & kContracted;
+    args.contracted = flags & kContracted && !args.stepwise;
     args.transposed = flags & kTransposed;
 
     const int64_t width = rotary_dim.value_or(args.head_width);
@@ -144,8 +145,9 @@ void fused_out(Tensor out_tensor, NORMKERN_FUSED_INPUTS) {
 
 std::tuple<Tensor, OptionalTensor> fused_backward(Tensor grad_tensor, NORMKERN_FUSED_INPUTS,
                                                   bool for_weight) {
+  // A gradient is rounded once, however the forward pass rounds.
   FusedInputs in(input, weight, eps, weight_offset, flags, heads, cos, sin, rotary_dim,
-                 rope_flags | kTransposed);
+                 (rope_flags & kPairingBits) | kTransposed);
   const View& rows = in.norm.input;
   const View grad("grad", grad_tensor);
   check_like(grad, rows, Dtypes::kSame);

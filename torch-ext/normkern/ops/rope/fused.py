@@ -109,7 +109,8 @@ def _compute_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
 
 def _gradient_formulas(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
     call, for_weight = _Call(*args[:-1]), args[-1]
-    back = Rotation.unpack(*call.rotation)._replace(stepwise=False, transposed=True)
+    rotation = Rotation.unpack(*call.rotation)
+    back = Rotation(rotation.pairing, rotation.rotary_dim, transposed=True)
     of_normed = formulas.rotate(call.by_head(grad), call.cos, call.sin, back).reshape(grad.shape)
     of_input, of_weight, _, _ = norm_formulas.norm_gradients(
         of_normed, None, call.input, call.weight, None, None, rmsnorm.options(*call.norm)
