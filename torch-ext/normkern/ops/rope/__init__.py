@@ -7,6 +7,7 @@ for each pair. A new result has the input's dtype and order of dimensions.
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ..._operators import checks
@@ -76,7 +77,8 @@ def rmsnorm_rope(
     tables = [table[None] if table.dim() == 1 else table for table in (cos, sin)]
     args = (input.flatten(-2), weight, *norm, input.shape[-2], *tables, *packed)
     if out is None:
-        return fused.run(None, *args).unflatten(-1, input.shape[-2:])
+        result = fused.run(None, *args).unflatten(-1, input.shape[-2:])
+        return result if _heads_are_dense(input) else torch.empty_like(input).copy_(result)
     checks.like("out", out, input, input.dtype)
     if _heads_are_dense(input) and _heads_are_dense(out):
         fused.run(out.flatten(-2), *args)
@@ -87,4 +89,4 @@ def rmsnorm_rope(
 
 def _heads_are_dense(tensor: Tensor) -> bool:
     """Whether flattening the last two dimensions gives a view."""
-    return tensor.stride(-2) == tensor.shape[-1] * tensor.stride(-1)
+    return tensor.shape[-2] == 1 or tensor.stride(-2) == tensor.shape[-1] * tensor.stride(-1)
