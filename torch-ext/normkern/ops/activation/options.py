@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
+
 from ..._operators.checks import choose, number
 
 # The numbers are those of activation/activation.h.
@@ -13,6 +15,7 @@ GATES = {"first": 0, "second": 1, "even": 2}
 
 SCHEMA = "int activation, int gate, float limit, float alpha, float up_offset"
 Packed = tuple[int, int, float, float, float]
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 class Gating(NamedTuple):
@@ -44,4 +47,4 @@ class Gating(NamedTuple):
             raise ValueError(f"limit must be positive, not {limit}")
         if alpha != 1 and name != "silu":
             raise ValueError(f"alpha applies to silu only, not to {name}")
-        return cls(name, position, None if limit == math.inf else limit, alpha, up_offset)
+        return cls(name, position, None if limit > _LARGEST_FP32 else limit, alpha, up_offset)
