@@ -13,9 +13,10 @@ import torch
 import normkern as nk
 
 from .cases import FP32, map_tensors
+from .formulas import split_gate
 from .intervals import FLOOR, UNIT, Interval, sum_error
 
-ACTIVATIONS = (nk.silu_and_mul, nk.gelu_and_mul)
+ACTIVATIONS = (nk.silu_and_mul, nk.gelu_and_mul, nk.act_and_mul)
 CENTERED = (nk.layernorm, nk.add_layernorm)
 # CUDA's expf, erff and tanhf are within two last places. As much again covers the steps around.
 FUNCTION_ERROR = 8 * UNIT
@@ -23,8 +24,19 @@ FUNCTION_ERROR = 8 * UNIT
 
 def model(op, arguments, result):
     """The bounds of a call. A norm's are for the sum in `result`, which has bounds of its own."""
+    if op is nk.gelu_and_mul:
+        activation = "gelu_tanh" if arguments.get("approximate") == "tanh" else "gelu"
+        return Activation(arguments["input"], arguments.get("up"), activation)
     if op in ACTIVATIONS:
-        return Activation(op, **arguments)
+        return Activation(**arguments)
+    if op is nk.rope:
+        return Rotation(**arguments)
+    if op is nk.rmsnorm_rope:
+        return NormThenRotation(**arguments)
+    if op.__name__ == "modulate":
+        return Modulation(arguments, ("input", "scale", "shift"), offset=1.0)
+    if op.__name__ == "scaled_add":
+        return Modulation(arguments, ("input", "input_scale", "residual"), offset=0.0)
     return Norm(op in CENTERED, arguments, result.get("summed"))
 
 
@@ -34,7 +46,7 @@ def sigmoid(x):
 
 
 def activate(name, x):
-    """The activation of exact values, and a function that gives its slope."""
+    """The activation, and a function that gives its slope."""
     if name == "sigmoid":
         s = sigmoid(x)
         return s, lambda: s * (1 - s)
@@ -54,25 +66,153 @@ def activate(name, x):
 
 
 class Activation:
-    def __init__(self, op, input, up=None, approximate="none"):
-        self.dtype, self.packed = input.dtype, up is None
-        gate, self.up = map(Interval.of, input.chunk(2, -1) if up is None else (input, up))
-        gelu = "gelu" if approximate == "none" else "gelu_tanh"
-        self.activated, self.slope = activate("silu" if op is nk.silu_and_mul else gelu, gate)
+    def __init__(
+        self, input, up=None, activation="silu", gate="first", limit=None, alpha=1.0, up_offset=0.0
+    ):
+        self.dtype, self.position = input.dtype, gate if up is None else None
+        g, u = split_gate(input.detach(), up, gate)
+        limit = torch.tensor(limit or math.inf).to(self.dtype).item()
+        self.limited = g > limit, u.abs() > limit
+        self.gate, self.up = Interval.of(g.clamp(max=limit)), Interval.of(u.clamp(-limit, limit))
+        if up_offset:
+            self.up = self.up + up_offset
+        self.scaled = None if alpha == 1 else self.gate * alpha
+        self.activated, self.slope = activate(activation, self.scaled or self.gate)
+        if self.scaled:
+            self.activated = self.gate * sigmoid(self.scaled)
 
     def results(self):
-        return {"out": self.activated.rounded(self.dtype) * self.up}
+        activated = self.activated
+        if self.scaled:
+            activated = self.gate * sigmoid(self.scaled.rounded(self.dtype)).rounded(self.dtype)
+        return {"out": activated.rounded(self.dtype) * self.up.rounded(self.dtype)}
 
     def gradients(self, incoming):
         grad = Interval.of(incoming["out"])
-        gate, up = grad * self.up * self.slope(), grad * self.activated
-        if not self.packed:
-            return {"input": gate, "up": up}
-        values, errors = (
-            torch.cat([gate.value, up.value], -1),
-            torch.cat([gate.error, up.error], -1),
+        gate, up = (
+            Interval.moved(lambda t, mask=mask: t.masked_fill(mask, 0), term)
+            for term, mask in zip(
+                (grad * self.up * self.slope(), grad * self.activated), self.limited
+            )
         )
-        return {"input": Interval(values, errors)}
+        if self.position is None:
+            return {"input": gate, "up": up}
+        return {"input": Interval.moved(self._packed, gate, up)}
+
+    def _packed(self, gate, up):
+        whole = torch.cat([gate, up], -1)
+        for part, values in zip(split_gate(whole, None, self.position), (gate, up)):
+            part.copy_(values)
+        return whole
+
+
+class Rotation:
+    """Column j of the result is `x[own[j]] * cos[j] ± x[partner[j]] * sin[j]`."""
+
+    def __init__(self, input, cos, sin, pairing="halves", rotary_dim=None, rounding="once", x=None):
+        """`x` takes the place of the input's values, where those are not exact."""
+        self.x, self.tables = x or Interval.of(input), {"cos": cos, "sin": sin}
+        self.width = rotary_dim or input.shape[-1]
+        stepwise = rounding == "stepwise"
+        self.step_dtype = torch.promote_types(input.dtype, cos.dtype) if stepwise else FP32
+
+        # In each of these, element [m, p] is the column of member m of pair p.
+        halves = torch.arange(self.width, device=cos.device).view(2, -1)
+        adjacent = halves.view(-1, 2).T
+        reads = halves if pairing == "halves" else adjacent
+        self.writes = adjacent if pairing == "adjacent" else halves
+        order = self.writes.flatten().argsort()
+        self.own, self.partner = reads.flatten()[order], reads.flip(0).flatten()[order]
+        self.sign = (order >= self.width // 2) * 2 - 1
+        self.cos, self.sin = (
+            Interval.of(t if t.shape[-1] == self.width else t[..., order % (self.width // 2)])
+            for t in (cos, sin)
+        )
+
+    def results(self):
+        own = _columns(self.x, self.own) * self.cos
+        across = self._signed(_columns(self.x, self.partner)) * self.sin
+        turned = own.rounded(self.step_dtype) + across.rounded(self.step_dtype)
+        return {"out": self._with_tail(turned, self.x)}
+
+    def gradients(self, incoming):
+        whole = Interval.of(incoming["out"])
+        grad = _columns(whole, slice(self.width))
+        own = _columns(grad * self.cos, self.own.argsort())
+        across = _columns(self._signed(grad) * self.sin, self.partner.argsort())
+        found = {
+            "cos": grad * _columns(self.x, self.own),
+            "sin": self._signed(grad) * _columns(self.x, self.partner),
+        }
+        for name, table in self.tables.items():
+            terms = found[name]
+            if table.shape[-1] != self.width:
+                terms = _columns(terms, self.writes[0]) + _columns(terms, self.writes[1])
+            found[name] = terms.sum_to_size(table.shape)
+        return {**found, "input": self._with_tail(own + across, whole)}
+
+    def _signed(self, x):
+        return Interval(x.value * self.sign, x.error)
+
+    def _with_tail(self, turned, rows):
+        return Interval.moved(lambda a, b: torch.cat([a, b[..., self.width :]], -1), turned, rows)
+
+
+class NormThenRotation:
+    def __init__(self, input, weight, eps=1e-6, across_heads=False, weight_offset=0.0, **options):
+        self.input, self.weight = input, weight
+        self.rows = input.flatten(-2) if across_heads else input
+        arguments = {
+            "input": self.rows,
+            "weight": weight.flatten() if across_heads and weight is not None else weight,
+            "eps": eps,
+            "weight_offset": weight_offset,
+            "rounding": options.pop("norm_rounding", "once"),
+        }
+        self.norm = Norm(False, arguments, None)
+        normed = self.norm.results()["out"].rounded(input.dtype)
+        self.rotation = Rotation(input, **options, x=_reshaped(normed, input))
+
+    def results(self):
+        return self.rotation.results()
+
+    def gradients(self, incoming):
+        found = self.rotation.gradients(incoming)
+        of_normed = _reshaped(found["input"].rounded(self.input.dtype), self.rows)
+        of_norm = self.norm.gradients({"out": of_normed})
+        found["input"] = _reshaped(of_norm["input"], self.input)
+        if self.weight is not None:
+            found["weight"] = _reshaped(of_norm["weight"], self.weight)
+        return found
+
+
+class Modulation:
+    """`input * (scale + offset) + addend`, with the arguments under the op's own `names`."""
+
+    def __init__(self, arguments, names, offset):
+        self.names, self.tensors = names, [arguments.get(name) for name in names]
+        input, scale, addend = self.tensors
+        self.x, self.factor = Interval.of(input), Interval.of(scale)
+        self.factor = self.factor + offset if offset else self.factor
+        self.addend = None if addend is None else Interval.of(addend)
+        stepwise = arguments.get("rounding") == "stepwise"
+        self.factor_dtype = scale.dtype if stepwise else FP32
+        self.product_dtype = torch.promote_types(input.dtype, self.factor_dtype)
+
+    def results(self):
+        product = self.x * self.factor.rounded(self.factor_dtype)
+        if self.addend is None:
+            return {"out": product}
+        return {"out": product.rounded(self.product_dtype) + self.addend}
+
+    def gradients(self, incoming):
+        grad = Interval.of(incoming["out"])
+        terms = (grad * self.factor, grad * self.x, grad)
+        return {
+            name: term.sum_to_size(tensor.shape)
+            for name, term, tensor in zip(self.names, terms, self.tensors)
+            if tensor is not None
+        }
 
 
 class Norm:
@@ -168,3 +308,11 @@ def _about_the_mean(x):
         Interval(deviations.value, deviations.error + drift),
         Interval(variance.value, variance.error + cancellation + drift.square()),
     )
+
+
+def _columns(x, index):
+    return Interval.moved(lambda t: t[..., index], x)
+
+
+def _reshaped(x, like):
+    return Interval.moved(lambda t: t.reshape(like.shape), x)

@@ -101,6 +101,12 @@ class Operand(NamedTuple):
         return self._replace(dtype=dtype)
 
 
+class ByShape(NamedTuple):
+    """An option whose value follows the result's shape."""
+
+    of: Callable
+
+
 ROWS = Operand(lambda shape: shape)
 OFF_CENTRE_ROWS = ROWS._replace(mean=0.5)  # So that a LayerNorm is unlike an RMSNorm.
 GATE_AND_UP = Operand(lambda shape: (*shape[:-1], 2 * shape[-1]))
@@ -124,6 +130,8 @@ class Case:
         """Keyword arguments for a result of `shape`."""
 
         def make(value):
+            if isinstance(value, ByShape):
+                return value.of(shape)
             if not isinstance(value, Operand):
                 return format_on(device, value)
             dtype = value.dtype or self.dtype

@@ -6,10 +6,13 @@ nothing, and they are the exact formulas.
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
 GATES = {"silu": F.silu, "sigmoid": torch.sigmoid}
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 def in_fp64(arguments):
@@ -55,6 +58,74 @@ def silu_and_mul(input, up=None):
 def gelu_and_mul(input, up=None, approximate="none"):
     gate, up = input.chunk(2, -1) if up is None else (input, up)
     return F.gelu(gate, approximate=approximate) * up
+
+
+def split_gate(input, up=None, gate="first"):
+    """The gate and `up`, as views."""
+    if up is not None:
+        return input, up
+    if gate == "even":
+        return input[..., ::2], input[..., 1::2]
+    first, second = input.chunk(2, -1)
+    return (first, second) if gate == "first" else (second, first)
+
+
+def act_and_mul(
+    input, up=None, activation="silu", gate="first", limit=None, alpha=1.0, up_offset=0.0
+):
+    g, u = split_gate(input, up, gate)
+    if limit is not None:
+        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    activated = ACTIVATIONS[activation](g) if alpha == 1 else g * torch.sigmoid(g * alpha)
+    return activated * (u + up_offset if up_offset else u)
+
+
+def rope(input, cos, sin, pairing="halves", rotary_dim=None, rounding="once"):
+    width = rotary_dim or input.shape[-1]
+    x, rest = input[..., :width], input[..., width:]
+    if rounding == "once":
+        x, cos, sin = map(_widen, (x, cos, sin))
+    if pairing == "adjacent_to_halves":
+        x = torch.cat((x[..., ::2], x[..., 1::2]), -1)
+    if pairing == "adjacent":
+        partner = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+        cos, sin = (t.repeat_interleave(width // t.shape[-1], -1) for t in (cos, sin))
+    else:
+        partner = torch.cat((-x[..., width // 2 :], x[..., : width // 2]), -1)
+        cos, sin = (torch.cat([t] * (width // t.shape[-1]), -1) for t in (cos, sin))
+    return torch.cat(((x * cos + partner * sin).to(input.dtype), rest), -1)
+
+
+def rmsnorm_rope(
+    input,
+    weight,
+    cos,
+    sin,
+    eps=1e-6,
+    across_heads=False,
+    weight_offset=0.0,
+    norm_rounding="once",
+    *,
+    steps=(rmsnorm, rope),
+    **rotation,
+):
+    """`steps` are the functions that normalise and rotate."""
+    rows = input.flatten(-2) if across_heads else input
+    if across_heads and weight is not None:
+        weight = weight.flatten()
+    norm = {"weight": weight, "eps": eps, "weight_offset": weight_offset, "rounding": norm_rounding}
+    return steps[1](steps[0](rows, **norm).reshape(input.shape), cos, sin, **rotation)
+
+
+def modulate(input, scale, shift=None, rounding="once"):
+    x, scale = (input, scale) if rounding == "stepwise" else (_widen(input), _widen(scale))
+    scaled = x * (1 + scale)
+    return (scaled if shift is None else scaled + shift).to(input.dtype)
+
+
+def scaled_add(input, residual, input_scale, rounding="once"):
+    term = input if rounding == "stepwise" else _widen(input)
+    return (residual + term * input_scale).to(residual.dtype)
 
 
 def _widen(tensor):

@@ -30,8 +30,15 @@ class Interval:
 
     @staticmethod
     def of(tensor):
+        if isinstance(tensor, Interval):
+            return tensor
         wide = tensor.detach().double()
         return Interval(wide.clamp(-(2.0**128), 2.0**128), wide - wide)
+
+    @staticmethod
+    def moved(move, *parts):
+        """`move` only rearranges or zeroes the elements of its tensors, so it adds no error."""
+        return Interval(move(*(p.value for p in parts)), move(*(p.error for p in parts)))
 
     def __add__(self, other):
         other = _interval(other)

@@ -20,7 +20,10 @@ ACTIVATIONS = ("silu_and_mul", "gelu_and_mul")
 PRODUCERS = ("rmsnorm_quant", "layernorm_quant", "act_and_mul_quant", "quantize")
 VLLM = "silu_and_mul_quant"
 DIFFERENTIABLE = (*NORMS, *ACTIVATIONS)
-EVERY_OP = (*DIFFERENTIABLE, *PRODUCERS, *DIFFERENTIABLE, *PRODUCERS, VLLM)
+ROTATIONS = ("rope", "rmsnorm_rope")
+MODULATIONS = ()
+GLUE = (*ROTATIONS, *MODULATIONS, "act_and_mul")
+EVERY_OP = (*[*DIFFERENTIABLE, *PRODUCERS, *GLUE] * 2, *ROTATIONS, VLLM)
 
 # A launch plan changes at powers of two and at three times those.
 EDGES = sorted(factor * 2**power for factor in (2, 3) for power in range(18))[:-1]
@@ -29,6 +32,8 @@ ROW_COUNTS = (5, 0, 1, 1, 2, 3, 4, 7, 8, 9, 17, 31, 33, 64, 127, 129, 133, 265, 
 ELEMENT_LIMITS = (*[2**13] * 8, *[2**15] * 8, *[2**17] * 3, 2**20)
 ALIGNED_LAYOUTS = (DENSE, Layout(8), Layout(gaps=(0, 24)), Layout(gaps=(0, 8, 16, 32)))
 ANY_LAYOUTS = (DENSE, *LAYOUTS.values(), Layout(3, (0, 1)), Layout(7), Layout(2, (0, 2)))
+# A table's columns may be the real or the imaginary parts of complex numbers.
+TABLE_LAYOUTS = (Layout(0, (1,)), Layout(1, (1,)))
 GIVEN_SCALES = (0.03, 0.0007, 1.0, 0.5, 37.0)
 # Under the largest gate, whether a gradient overflows depends on the order of its factors.
 GATE_KINDS = [kind for kind in KINDS if kind != "largest"]
@@ -78,9 +83,13 @@ class _Drawer:
             call.tensors["input"] = self.rows(self.dtype, reach=120)
         elif "_and_mul" in op:
             self.add_activation(call)
+        elif op in ROTATIONS:
+            self.add_rotation(call)
+        elif op in MODULATIONS:
+            self.add_modulation(call)
         else:
             self.add_norm(call)
-        if op in DIFFERENTIABLE and self.pick(False, True):
+        if op in (*DIFFERENTIABLE, *GLUE) and self.pick(False, True):
             self.add_backward(call)
         else:
             self.add_destination(call)
@@ -133,11 +142,67 @@ class _Drawer:
             call.tensors.update(input=self.rows(self.dtype), up=self.rows(self.dtype))
         if call.op == "gelu_and_mul":
             call.options["approximate"] = self.pick("none", "tanh")
-        elif call.op == "act_and_mul_quant":
+        elif call.op.startswith("act_and_mul"):
             call.options["activation"] = self.pick("silu", "gelu", "gelu_tanh")
+            if call.op == "act_and_mul" or self.pick(False, True):
+                self.add_gating(call)
         elif call.op == VLLM:
             call.options["scale"] = self.pick(*GIVEN_SCALES)
             call.options["dtype"] = self.pick(torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+    def add_gating(self, call):
+        if "up" not in call.tensors:
+            call.options["gate"] = self.pick("first", "second", "even", "even")
+        call.options["limit"] = self.pick(None, 7.0, 1.0, 0.3)
+        call.options["up_offset"] = self.pick(0.0, 1.0, 0.0, -0.375)
+        if call.options["activation"] == "silu":
+            call.options["alpha"] = self.pick(1.0, 1.702, 0.5)
+
+    def add_rotation(self, call):
+        tensors, options = call.tensors, call.options
+        *leading, width = self.shape
+        across_heads = call.op == "rmsnorm_rope" and self.pick(False, True)
+        if across_heads:
+            leading.append(self.pick(2, 1, 3, 4, 12, 16))
+            step = 1 if width % 8 else 8
+            width = math.ceil(width / leading[-1] / step) * step
+        width = max(width, 2)
+        self.shape = (*leading, width)
+        tensors["input"] = self.rows(self.dtype)
+
+        turned = max(self.pick(width, width, width // 16 * 8, width // 2, width - 8) // 2 * 2, 2)
+        columns = turned // self.pick(1, 2)
+        options["rotary_dim"] = self.pick(None, width) if columns == width else turned
+        options["pairing"] = self.pick("halves", "adjacent", "adjacent_to_halves")
+        options["rounding"] = self.pick("once", "stepwise")
+        dtype = self.pick(self.dtype, FP32, self.parameter_dtype())
+        kept = [self.pick(size, size, 1) for size in leading][self.pick(0, 1) :]
+        interleaved = self.pick(False, False, False, True)
+        for name, layout in zip(("cos", "sin"), TABLE_LAYOUTS):
+            table = self.factors(dtype, (*kept, columns))
+            tensors[name] = table._replace(layout=layout) if interleaved else table
+        if call.op == "rope":
+            return
+        options.update(across_heads=across_heads, eps=self.pick(1e-6, 1e-5, 0.25, 0.0))
+        options["norm_rounding"] = self.pick("once", "stepwise")
+        options["weight_offset"] = self.pick(0.0, 0.0, 1.0)
+        if self.pick(False, False, False, True):
+            options["weight"] = None
+        elif across_heads:
+            shape = self.pick((leading[-1] * width,), (leading[-1], width))
+            tensors["weight"] = self.factors(self.parameter_dtype(), shape)
+        else:
+            tensors["weight"] = self.parameter()
+
+    def add_modulation(self, call):
+        call.tensors["input"] = self.rows(self.dtype)
+        call.options["rounding"] = self.pick("once", "stepwise")
+        if call.op == "scaled_add":
+            call.tensors.update(residual=self.rows(self.dtype), input_scale=self.parameter())
+            return
+        call.tensors["scale"] = self.parameter()
+        if self.pick(True, True, False):
+            call.tensors["shift"] = self.parameter()
 
     def add_norm(self, call):
         op, tensors, options = call.op, call.tensors, call.options
@@ -166,19 +231,22 @@ class _Drawer:
 
     def add_backward(self, call):
         call.incoming["out"] = self.factors(call.options.get("out_dtype") or self.dtype, self.shape)
-        if "residual" in call.tensors and self.pick(True, False):
+        if call.op.startswith("add_") and self.pick(True, False):
             call.incoming["summed"] = self.factors(call.tensors["residual"].dtype, self.shape)
         some = tuple(name for name in call.tensors if self.pick(True, True, True, False))
         call.differentiated = some or ("input",)
 
     def add_destination(self, call):
-        can_replace_input = call.op in ("rmsnorm", "layernorm") or (
-            call.op in ACTIVATIONS and "up" in call.tensors
-        )
-        if "residual" in call.tensors or can_replace_input:
+        has_out = call.op in ("rmsnorm", "layernorm", *ACTIVATIONS, *GLUE)
+        packed = "_and_mul" in call.op and "up" not in call.tensors
+        if "residual" in call.tensors:
+            in_place = call.op not in MODULATIONS
+        else:
+            in_place = has_out and not packed
+        if in_place:
             same_dtype = call.options.get("out_dtype") in (None, self.dtype)
             call.inplace = same_dtype and self.pick(False, True)
-        takes_out = call.op in ("rmsnorm", "layernorm", *ACTIVATIONS) and not call.inplace
+        takes_out = has_out and not call.inplace
         if call.op in (*PRODUCERS, VLLM) or (takes_out and self.pick(True, True, False)):
             call.out = self.pick(*self.layouts)
 

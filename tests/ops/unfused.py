@@ -5,13 +5,10 @@ from __future__ import annotations
 import normkern as nk
 
 
-def unquantized_call(producer, format, keep_normed=False, activation="silu", **arguments):
+def unquantized_call(producer, format, keep_normed=False, **arguments):
     """The op, and its keyword arguments, for those of any producer but `quantize`."""
     if producer is nk.act_and_mul_quant:
-        if activation == "silu":
-            return nk.silu_and_mul, arguments
-        approximate = "tanh" if activation == "gelu_tanh" else "none"
-        return nk.gelu_and_mul, {**arguments, "approximate": approximate}
+        return nk.act_and_mul, arguments
     residual = arguments.pop("residual", None)
     if residual is None:
         return (nk.rmsnorm if producer is nk.rmsnorm_quant else nk.layernorm), arguments
