@@ -56,7 +56,9 @@ def act_and_mul_gradients(
     of_up = grad * _activate(limited_gate, gating)
     if gating.limit is None:
         return of_gate, of_up
-    return of_gate.masked_fill(gate > limited_gate, 0), of_up.masked_fill(up.abs() > limited_up.abs(), 0)
+    return of_gate.masked_fill(gate > limited_gate, 0), of_up.masked_fill(
+        up.abs() > limited_up.abs(), 0
+    )
 
 
 def sigmoid(x: Tensor) -> Tensor:

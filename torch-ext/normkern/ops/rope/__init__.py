@@ -70,6 +70,7 @@ def rmsnorm_rope(
         checks.required(name, tensor)
     checks.optional("weight", weight)
     checks.optional("out", out)
+    checks.rows(input)
     if input.dim() < 2 or input.shape[-2] == 0:
         raise ValueError(f"input must be [..., H, D] for across_heads, not {list(input.shape)}")
     if weight is not None and weight.shape[-2:] == input.shape[-2:]:

@@ -22,14 +22,15 @@ def rotate(input: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Tenso
 
     def member(own: Tensor, cosine: Tensor, partner: Tensor, sine: Tensor) -> Tensor:
         if rotation.stepwise:
-            return (own * cosine + partner * sine).to(input.dtype)
+            return (own * cosine + partner * sine).float()
         exact = own.double() if rotation.contracted else own.float()
-        return (exact * cosine + partner.float() * sine).float().to(input.dtype)
+        return (exact * cosine + partner.float() * sine).float()
 
+    # Columns are joined in fp32, because the CPU's autocast refuses the other 16-bit dtype there.
     turned = _join(member(a, cos1, -b, sin1), member(b, cos2, a, sin2), writes)
-    if width == input.shape[-1]:
-        return turned
-    return torch.cat((turned, input.narrow(-1, width, input.shape[-1] - width)), -1)
+    if width < input.shape[-1]:
+        turned = torch.cat((turned, input.narrow(-1, width, input.shape[-1] - width).float()), -1)
+    return turned.to(input.dtype)
 
 
 def table_gradients(

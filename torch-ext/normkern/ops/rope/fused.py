@@ -75,7 +75,7 @@ def _of_norm_and_rope(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     args = (input, weight, *before, cos, sin, *after)
     for_weight, for_tables = ctx.needs_input_grad[1], any(ctx.needs_input_grad[6:8])
     if for_tables or (for_weight and not norm_gradients.is_shared(weight)):
-        # The fused kernel lacks these gradients, so the two backward passes run one after the other.
+        # The fused kernel lacks these gradients, so the two backward passes run in turn.
         call = _Call(*args)
         normed = call.normed() if for_tables else None
         of_normed, *of_tables = operators.gradients(
@@ -85,7 +85,7 @@ def _of_norm_and_rope(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = (input, weight, None, None)
         found = rmsnorm.gradients(of_normed.reshape(input.shape), None, saved, call.norm, wanted)
     else:
-        found, of_tables = _backward(grad, *args, for_weight), [None, None]
+        found, of_tables = backward(grad, *args, for_weight), [None, None]
     return *found[:2], *[None] * len(before), *of_tables, *[None] * len(after)
 
 
@@ -144,7 +144,7 @@ rmsnorm_rope_out = define(
     fake=_check_out,
     gradient=_compute_and_copy,
 )
-_backward = define(
+backward = define(
     "rope",
     f"rmsnorm_rope_backward(Tensor grad, {_INPUTS}, bool for_weight) -> (Tensor, Tensor?)",
     cpu=_gradients,

@@ -54,4 +54,6 @@ def pack(pairing: str, rotary_dim: int | None, rounding: str) -> Packed:
     """The keywords of the public functions."""
     if rotary_dim is not None and not isinstance(rotary_dim, (int, Integral, torch.SymInt)):
         raise ValueError(f"rotary_dim must be an integer or None, not {type(rotary_dim).__name__}")
-    return rotary_dim, choose("pairing", pairing, PAIRINGS) | choose("rounding", rounding, _ROUNDINGS)
+    return rotary_dim, choose("pairing", pairing, PAIRINGS) | choose(
+        "rounding", rounding, _ROUNDINGS
+    )
