@@ -19,8 +19,6 @@ from .cases import (
     FP16,
     FP32,
     GATE_AND_UP,
-    PER_SAMPLE,
-    PER_TOKEN,
     ROWS,
     SHARED,
     ByShape,
@@ -65,7 +63,9 @@ ROPE = Case(nk.rope, BF16, ROWS, **tables(table()))
 RMSNORM_ROPE = Case(nk.rmsnorm_rope, BF16, weight=SHARED, **tables(table()))
 ACROSS_HEADS = RMSNORM_ROPE.but(weight=ALL_HEADS, across_heads=True)
 ACT_AND_MUL = Case(nk.act_and_mul, BF16, GATE_AND_UP._replace(spread=2.0))
-GPT_OSS = ACT_AND_MUL.but(gate="even", limit=2.5, alpha=1.702, up_offset=1.0)
+# Rounding lowers these limits, so no value equals one. PyTorch's releases disagree about the
+# gradient there.
+GPT_OSS = ACT_AND_MUL.but(gate="even", limit=2.6, alpha=1.702, up_offset=1.0)
 
 ROTATIONS = {
     "rope": ROPE.but(rounding="stepwise"),
@@ -80,7 +80,7 @@ ROTATIONS = {
 GATES = {
     "act_and_mul-even": GPT_OSS,
     "act_and_mul-second": ACT_AND_MUL.but(FP32, gate="second", activation="gelu"),
-    "act_and_mul-apart": ACT_AND_MUL.but(FP16, input=ROWS, up=ROWS, limit=1.0),
+    "act_and_mul-apart": ACT_AND_MUL.but(FP16, input=ROWS, up=ROWS, limit=1.3),
 }
 MODULATIONS = {}
 GLUE = {**ROTATIONS, **GATES, **MODULATIONS}
@@ -114,7 +114,7 @@ def kernel_gradients(arguments):
 
 
 def assert_within_bounds(op, arguments, names=None, where=""):
-    """Each element of the result and of the gradients of `names` is as near to fp64 as it can be."""
+    """Each element of the result, and of the gradients of `names`, lies in its interval."""
     __tracebackhide__ = True
     result, verdict = named(op(**arguments)), Verdict()
     incoming = {"out": torch.randn(result["out"].shape).to(result["out"])}
