@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import normkern
-from normkern import activations, norms, producers
 from normkern._doctor import builds, checks, report, timing
 from normkern._doctor.samples import Sample
 from normkern._jit import BuildError
+from normkern.ops import rmsnorm
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def flip_one_sign(result):
     if data.dtype == torch.uint8:
         data[-1, -1] ^= 0x80
     else:
-        data[-1, data[-1].abs().argmax()] *= -1
+        last_row = data[-1].view(-1)
+        last_row[last_row.abs().argmax()] *= -1
 
 
 def test_the_command_passes(device):
@@ -66,9 +67,8 @@ def test_the_command_fails_without_a_traceback():
 
 
 def test_every_op_has_a_check():
-    modules = {module.__name__ for module in (activations, norms, producers)}
-    public = {name: getattr(normkern, name) for name in normkern.__all__}
-    ops = {name for name, value in public.items() if getattr(value, "__module__", "") in modules}
+    homes = {name: getattr(value, "__module__", "") for name, value in vars(normkern).items()}
+    ops = {name for name in normkern.__all__ if ".ops." in homes.get(name, "")}
     assert ops == set(checks.CHECKS)
 
 
@@ -85,14 +85,14 @@ def test_one_wrong_element_fails(name, device, brief, monkeypatch, capsys):
 
 @pytest.mark.parametrize("factor", [1.02, torch.nan])
 def test_a_wrong_gradient_fails_that_op_alone(factor, device, brief, monkeypatch, capsys):
-    sound, factors = norms.gated_rmsnorm, [factor]
+    sound, factors = rmsnorm.gated_rmsnorm, [factor]
 
     def spoilt(x, gate, weight):
         if weight.requires_grad and factors:
             weight.register_hook(lambda gradient: gradient * factors.pop())
         return sound(x, gate, weight)
 
-    monkeypatch.setattr(norms, "gated_rmsnorm", spoilt)
+    monkeypatch.setattr(rmsnorm, "gated_rmsnorm", spoilt)
     assert not normkern.doctor(device)
     output = capsys.readouterr().out
     assert "the gradient of weight" in output and "FAILED: 1 of" in output

@@ -7,9 +7,10 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from .. import activations, norms, producers
-from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
+from ..ops import activation, layernorm, rmsnorm, rope
+from ..ops.quantize import operators as quantizing
+from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 from ..quantized import Quantized
 from .compare import require_close, require_identical
 from .samples import Inputs
@@ -18,6 +19,13 @@ Check = Callable[[Inputs], None]
 
 _STATIC_SCALE = 0.02  # Small enough for the largest values to saturate.
 _LARGEST_BLOCK = 128
+_HEAD_WIDTH = 128
+_EVERY_GATE_OPTION: dict[str, Any] = {
+    "gate": "even",
+    "limit": 1.5,
+    "alpha": 1.702,
+    "up_offset": 1.0,
+}
 
 
 def _differentiable(op: Callable[[Inputs], Any]) -> Check:
@@ -53,7 +61,10 @@ def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[...,
         rows = plain(inputs).cpu()
         formats_on_cpu = _formats(rows)
         for name, format in _formats(inputs.x).items():
-            actual, expected = fused(inputs, format), producers.quantize(rows, formats_on_cpu[name])
+            actual, expected = (
+                fused(inputs, format),
+                quantizing.quantize(rows, formats_on_cpu[name]),
+            )
             for field in ("data", "scale", "block_scale"):
                 if (tensor := getattr(expected, field)) is not None:
                     require_identical(f"the {field} of {name}", getattr(actual, field), tensor)
@@ -63,12 +74,48 @@ def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[...,
 
 def _check_silu_and_mul_quant(inputs: Inputs) -> None:
     both, scale = torch.cat((inputs.x, inputs.other), -1), _static_scale(inputs.x)
-    scaled = activations.silu_and_mul(both).cpu().float() * scale.cpu().reciprocal()
+    scaled = activation.silu_and_mul(both).cpu().float() * scale.cpu().reciprocal()
     encoders = {torch.float8_e4m3fn: encode_e4m3, torch.float8_e4m3fnuz: encode_e4m3fnuz}
     for dtype, encode in encoders.items():
         out = inputs.x.new_empty(inputs.x.shape, dtype=dtype)
-        producers.silu_and_mul_quant(out, both, scale)
+        activation.silu_and_mul_quant(out, both, scale)
         require_identical(str(dtype), out.view(torch.uint8), encode(scaled))
+
+
+def _in_turn(*checks: Check) -> Check:
+    def check(inputs: Inputs) -> None:
+        for part in checks:
+            part(inputs)
+
+    return check
+
+
+def _rope(inputs: Inputs) -> Tensor:
+    turned = inputs.x.shape[-1] // 2 * 2
+    cos, sin = inputs.other[..., :turned], inputs.bias[:turned]
+    return rope.rope(inputs.x, cos, sin, rotary_dim=turned, rounding="stepwise")
+
+
+def _rmsnorm_rope(inputs: Inputs) -> Tensor:
+    """A partial rotation by fp32 tables. They are frozen, so that the fused backward pass runs."""
+    width = inputs.x.shape[-1]
+    heads = inputs.x.unflatten(-1, (-1, width if width % _HEAD_WIDTH else _HEAD_WIDTH))
+    pairs = heads.shape[-1] // 4
+    cos, sin = (t.detach()[..., None, :pairs].float() for t in (inputs.other, inputs.bias))
+    options: dict[str, Any] = {"across_heads": True, "pairing": "adjacent", "rotary_dim": 2 * pairs}
+    return rope.rmsnorm_rope(heads, inputs.weight, cos, sin, **options).flatten(-2)
+
+
+def _interleaved(inputs: Inputs) -> Tensor:
+    return torch.stack((inputs.x, inputs.other), -1).flatten(-2)
+
+
+def _act_and_mul(inputs: Inputs) -> Tensor:
+    return activation.act_and_mul(_interleaved(inputs), **_EVERY_GATE_OPTION)
+
+
+def _act_and_mul_quant(inputs: Inputs, format: Format) -> Quantized:
+    return activation.act_and_mul_quant(_interleaved(inputs), format, **_EVERY_GATE_OPTION)
 
 
 def _formats(rows: Tensor) -> dict[str, Format]:
@@ -96,28 +143,36 @@ def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 CHECKS: dict[str, Check] = {
-    "rmsnorm": _differentiable(lambda i: norms.rmsnorm(i.x, i.weight)),
+    "rmsnorm": _differentiable(lambda i: rmsnorm.rmsnorm(i.x, i.weight)),
     "inplace_rms_norm": _differentiable(
-        lambda i: norms.inplace_rms_norm(i.x.clone(), i.weight, 1e-6, rounding="stepwise")
+        lambda i: rmsnorm.inplace_rms_norm(i.x.clone(), i.weight, 1e-6, rounding="stepwise")
     ),
-    "layernorm": _differentiable(lambda i: norms.layernorm(i.x, i.weight, i.bias)),
-    "add_rmsnorm": _differentiable(lambda i: norms.add_rmsnorm(i.x, i.other, i.weight)),
-    "add_layernorm": _differentiable(lambda i: norms.add_layernorm(i.x, i.other, i.weight, i.bias)),
-    "gated_rmsnorm": _differentiable(lambda i: norms.gated_rmsnorm(i.x, i.other, i.weight)),
-    "silu_and_mul": _differentiable(lambda i: activations.silu_and_mul(i.x, i.other)),
-    "gelu_and_mul": _differentiable(lambda i: activations.gelu_and_mul(i.x, i.other)),
-    "quantize": _producer(lambda i, format: producers.quantize(i.x, format), lambda i: i.x),
+    "layernorm": _differentiable(lambda i: layernorm.layernorm(i.x, i.weight, i.bias)),
+    "add_rmsnorm": _differentiable(lambda i: rmsnorm.add_rmsnorm(i.x, i.other, i.weight)),
+    "add_layernorm": _differentiable(
+        lambda i: layernorm.add_layernorm(i.x, i.other, i.weight, i.bias)
+    ),
+    "gated_rmsnorm": _differentiable(lambda i: rmsnorm.gated_rmsnorm(i.x, i.other, i.weight)),
+    "silu_and_mul": _differentiable(lambda i: activation.silu_and_mul(i.x, i.other)),
+    "gelu_and_mul": _differentiable(lambda i: activation.gelu_and_mul(i.x, i.other)),
+    "act_and_mul": _differentiable(_act_and_mul),
+    "rope": _differentiable(_rope),
+    "rmsnorm_rope": _differentiable(_rmsnorm_rope),
+    "quantize": _producer(lambda i, format: quantizing.quantize(i.x, format), lambda i: i.x),
     "rmsnorm_quant": _producer(
-        lambda i, format: producers.rmsnorm_quant(i.x, i.weight, format),
-        lambda i: norms.rmsnorm(i.x, i.weight),
+        lambda i, format: rmsnorm.rmsnorm_quant(i.x, i.weight, format),
+        lambda i: rmsnorm.rmsnorm(i.x, i.weight),
     ),
     "layernorm_quant": _producer(
-        lambda i, format: producers.layernorm_quant(i.x, i.weight, i.bias, format),
-        lambda i: norms.layernorm(i.x, i.weight, i.bias),
+        lambda i, format: layernorm.layernorm_quant(i.x, i.weight, i.bias, format),
+        lambda i: layernorm.layernorm(i.x, i.weight, i.bias),
     ),
-    "act_and_mul_quant": _producer(
-        lambda i, format: producers.act_and_mul_quant(i.x, format, up=i.other),
-        lambda i: activations.silu_and_mul(i.x, i.other),
+    "act_and_mul_quant": _in_turn(
+        _producer(
+            lambda i, format: activation.act_and_mul_quant(i.x, format, up=i.other),
+            lambda i: activation.silu_and_mul(i.x, i.other),
+        ),
+        _producer(_act_and_mul_quant, _act_and_mul),
     ),
     "silu_and_mul_quant": _check_silu_and_mul_quant,
 }
