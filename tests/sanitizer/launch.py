@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from ops.cases import ALL_FORMATS, PLANS, format_on
 from ops.compare import named
 
 import normkern as nk
-from normkern._operators.activation import act_and_mul_backward
 from normkern._operators.limits import impose_limits
-from normkern._operators.norm_autograd import norm_backward
-from normkern._options import CENTERED, SILU
+from normkern.ops import layernorm, rmsnorm
+from normkern.ops.activation import operators as activation
+from normkern.ops.activation.options import Gating
+from normkern.ops.norm import gradients
+from normkern.ops.rope import fused
+from normkern.ops.rope.options import Rotation
 
-PARAMETERS = ("weight", "bias", "input_scale")
+PARAMETERS = ("weight", "bias", "input_scale", "scale", "shift")
+TABLES = ("cos", "sin")
+NOISE = 2**20
 
 
 def random_buffer(size, dtype, device):
@@ -29,41 +35,80 @@ def empty_buffer(size, dtype, device):
 def launch(call, device, make_buffer=random_buffer):
     """Returns the tensors that the call wrote."""
 
-    def tensor(name, make):
-        shape = (call.width,) if name in PARAMETERS else (call.rows, call.width)
+    def tensor(name, make=make_buffer):
+        shape = _shape(call, name)
         # It ends where its buffer does, so that memcheck sees one byte too many.
-        buffer = make(call.offset + torch.Size(shape).numel(), call.dtypes[name], device)
-        return buffer[call.offset :].view(shape)
+        dtype = call.dtypes["input" if name == "out" else name]
+        return make(call.offset + math.prod(shape), dtype, device)[call.offset :].view(shape)
 
-    def gradient(name):
-        return tensor(name, empty_buffer) if name in call.dtypes else None
-
-    inputs = {name: tensor(name, make_buffer) for name in call.dtypes}
+    inputs = {name: tensor(name) for name in call.dtypes}
     impose_limits(inputs["input"], *PLANS[call.plan])
-    if call.op == "act_and_mul_backward":
-        outputs = [gradient("input"), gradient("up")]
-        act_and_mul_backward(*outputs, inputs["grad"], inputs["input"], inputs["up"], SILU)
+    if "rope" in call.op:
+        outputs = _rotate(call, inputs, tensor("out", empty_buffer))
     elif call.op.endswith("_backward"):
-        copy = gradient("grad") if "residual" in inputs else None
-        outputs = [gradient("input"), copy, *map(gradient, ("weight", "bias", "gate"))]
-        read = map(inputs.get, ("grad", "residual", "input", "weight", "bias", "gate"))
-        norm_backward(*outputs, *read, 1e-6, 0.0, CENTERED if "layernorm" in call.op else 0)
+        outputs = _backward(call, inputs)
     else:
-        outputs = _forward(call, inputs, gradient, device)
+        outputs = _forward(call, inputs, tensor("out", empty_buffer), device)
     return [output for output in outputs if output is not None]
 
 
-def _forward(call, inputs, empty_like, device):
+def _shape(call, name):
+    if name in PARAMETERS:
+        return (call.width,)
+    if name in TABLES:
+        columns = _rotary_dim(call) // (2 if call.options["tables"] == "half" else 1)
+        return call.rows, *([call.options["heads"]] if "heads" in call.options else []), columns
+    packed = name == "input" and "gate" in call.options
+    return call.rows, call.width * (2 if packed else 1)
+
+
+def _rotary_dim(call):
+    width = call.width // call.options.get("heads", 1)
+    return (max(width // 16 * 8, 2) if call.options["tables"] == "partial" else width) // 2 * 2
+
+
+def _forward(call, inputs, out, device):
     options = dict(call.options)
     if call.format:
         options["format"] = _format(call.format, device)
-    if "residual" in inputs:
+    if "norm" in call.op and "residual" in inputs:
         # A streamed row reads its sum back. In a new tensor, the two bytes before an odd row
         # might not be written yet, which is harmless but would be reported.
         options["inplace"] = call.offset > 0 or call.width % 2 == 1
-    elif call.op in ("rmsnorm", "layernorm", "silu_and_mul") and "out_dtype" not in options:
-        options["out"] = empty_like("input")
+    elif not (call.format or "gate" in inputs or "out_dtype" in options):
+        options["out"] = out
     return named(getattr(nk, call.op)(**inputs, **options)).values()
+
+
+def _backward(call, inputs):
+    if call.op == "act_and_mul_backward":
+        tensors = map(inputs.get, ("grad", "input", "up"))
+        return activation.backward(*tensors, *Gating(**call.options).pack(), True, "up" in inputs)
+    bits = {
+        "input": gradients.ROWS,
+        "weight": gradients.WEIGHT,
+        "bias": gradients.BIAS,
+        "gate": gradients.GATE,
+        "residual": gradients.ROWS_AS_GRAD,
+    }
+    wanted = sum(bit for name, bit in bits.items() if name in inputs)
+    tensors = map(inputs.get, ("grad", "residual", "input", "weight", "bias", "gate"))
+    family = layernorm if "layernorm" in call.op else rmsnorm
+    return family.operators.gradients.backward(*tensors, 1e-6, 0.0, 0, wanted)
+
+
+def _rotate(call, inputs, out):
+    options, cos, sin = call.options, inputs["cos"], inputs["sin"]
+    if options["tables"] == "interleaved":
+        cos, sin = cos[..., 0::2], sin[..., 1::2]
+    rotation = {"pairing": options["pairing"], "rotary_dim": _rotary_dim(call)}
+    if call.op == "rope":
+        return [nk.rope(inputs["input"], cos, sin, **rotation, out=out)]
+    norm = (inputs["input"], inputs["weight"], 1e-6, 0.0, 0, options.get("heads", 0))
+    arguments = (*norm, cos, sin, *Rotation(**rotation).pack())
+    if call.op == "rmsnorm_rope":
+        return [fused.run(out, *arguments)]
+    return fused.backward(inputs["grad"], *arguments, True)
 
 
 @functools.cache
@@ -74,5 +119,5 @@ def _format(name, device):
 @functools.cache
 def _noise(dtype):
     # The mean drifts, so that only some rows take LayerNorm's second pass.
-    drift = 2 * torch.sin(torch.arange(2**19) / 1500) + 1
-    return (torch.randn(2**19, generator=torch.Generator().manual_seed(0)) + drift).to(dtype)
+    drift = 2 * torch.sin(torch.arange(NOISE) / 1500) + 1
+    return (torch.randn(NOISE, generator=torch.Generator().manual_seed(0)) + drift).to(dtype)

@@ -94,6 +94,9 @@ def _traits(call, launched):
     yield "edges", call.offset > 0, call.width % 8 > 0
     yield "rounding", call.options.get("rounding")
     yield "format", call.format
+    yield "pairing", call.options.get("pairing")
+    yield "tables", call.options.get("tables")
+    yield "several heads", call.options.get("heads", 1) > 1
 
 
 def _plain_name(name):

@@ -8,6 +8,9 @@ import random
 from typing import NamedTuple
 
 from ops.cases import ALL_FORMATS, BF16, DTYPES, FP16, FP32, PLANS, widths_for
+from ops.glue import PAIRINGS
+
+from normkern.ops.rope.fused import MAX_WIDTH
 
 WIDTHS = (8, 72, 264, 512, 768, 1024, 1528, 2056, 4096, 7168, 16_384, 40_008, 131_080)
 # The many-rows plan counts more elements than this as many, and loops over them when persistent.
@@ -65,11 +68,44 @@ def _gated(dtype):
     # This format has kernels of its own, which a draw could miss.
     yield "act_and_mul_quant", pair, {"format": "fp8-static"}
     yield "quantize", {"input": dtype}, {"format": "fp8-static"}
+    for tensors, options in [
+        (pair, {"limit": 2.0}),
+        ({"input": dtype}, {"gate": "even", "limit": 2.0, "alpha": 1.702, "up_offset": 1.0}),
+    ]:
+        yield "act_and_mul", tensors, options
+        yield "act_and_mul_quant", tensors, options
+        yield "act_and_mul_backward", {**tensors, "grad": dtype}, options
+
+
+def _rotations(dtype):
+    other = BF16 if dtype == FP32 else FP32
+    for angles in dict.fromkeys((dtype, FP32)):
+        tensors = {"input": dtype, "cos": angles, "sin": angles}
+        normed = {**tensors, "weight": dtype}
+        # Full tables reach the vector kernels at every width, which a drawn kind might not.
+        yield "rmsnorm_rope", {**tensors, "weight": other}, {"tables": "full"}
+        for options in ({"tables": "full"}, {}):
+            yield "rope", tensors, options
+            yield "rmsnorm_rope", normed, options
+            yield "rmsnorm_rope_backward", {**normed, "grad": dtype}, options
+
+
+def _drawn_rotation(op, width, options, choose):
+    """`options` with a pairing, and if they leave the tables open, with those and with heads."""
+    drawn = {"pairing": choose(PAIRINGS), **options}
+    if "tables" not in options:
+        drawn["tables"] = choose(["half", "partial", "interleaved"])
+        if op != "rope":
+            step = 1 if width % 8 else 8
+            counts = range(1, min(width // 2, 16) + 1)
+            drawn["heads"] = max(count for count in counts if width % (count * step) == 0)
+    return drawn
 
 
 def programs():
     """Each op with each mixture of tensors that might have a kernel of its own."""
-    return [program for dtype in DTYPES.values() for program in (*_norms(dtype), *_gated(dtype))]
+    families = (_norms, _gated, _rotations)
+    return [program for dtype in DTYPES.values() for of in families for program in of(dtype)]
 
 
 def sweep():
@@ -84,7 +120,11 @@ def sweep():
         if format:
             (width,) = widths_for(ALL_FORMATS[format], [width])
             offset = offset or int(ragged and width % 8 == 0)
-        if "weight" in dtypes and "grad" not in dtypes:
+        if "rope" in op:
+            if op != "rope" and width > MAX_WIDTH:
+                continue
+            options = _drawn_rotation(op, width, options, choose)
+        elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
         rows = 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2
         calls.append(Call(op, dtypes, options, format, rows, width, offset, plan))
