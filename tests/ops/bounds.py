@@ -33,9 +33,9 @@ def model(op, arguments, result):
         return Rotation(**arguments)
     if op is nk.rmsnorm_rope:
         return NormThenRotation(**arguments)
-    if op.__name__ == "modulate":
+    if op is nk.modulate:
         return Modulation(arguments, ("input", "scale", "shift"), offset=1.0)
-    if op.__name__ == "scaled_add":
+    if op is nk.scaled_add:
         return Modulation(arguments, ("input", "input_scale", "residual"), offset=0.0)
     return Norm(op in CENTERED, arguments, result.get("summed"))
 

@@ -19,6 +19,7 @@ from .cases import (
     FP16,
     FP32,
     GATE_AND_UP,
+    PER_TOKEN,
     ROWS,
     SHARED,
     ByShape,
@@ -35,7 +36,7 @@ ROUNDINGS = ("once", "stepwise")
 
 
 def table(columns=lambda width: width):
-    """Angles for each token. They are random, so that the members of a pair have different ones."""
+    """A row for each token. As angles they give the members of a pair different ones."""
     return Operand(lambda shape: (*shape[:-2], 1, columns(shape[-1])), spread=0.7)
 
 
@@ -66,6 +67,8 @@ ACT_AND_MUL = Case(nk.act_and_mul, BF16, GATE_AND_UP._replace(spread=2.0))
 # Rounding lowers these limits, so no value equals one. PyTorch's releases disagree about the
 # gradient there.
 GPT_OSS = ACT_AND_MUL.but(gate="even", limit=2.6, alpha=1.702, up_offset=1.0)
+MODULATE = Case(nk.modulate, BF16, ROWS, scale=table(), shift=table())
+SCALED_ADD = Case(nk.scaled_add, BF16, ROWS, residual=ROWS, input_scale=table())
 
 ROTATIONS = {
     "rope": ROPE.but(rounding="stepwise"),
@@ -82,7 +85,13 @@ GATES = {
     "act_and_mul-second": ACT_AND_MUL.but(FP32, gate="second", activation="gelu"),
     "act_and_mul-apart": ACT_AND_MUL.but(FP16, input=ROWS, up=ROWS, limit=1.3),
 }
-MODULATIONS = {}
+MODULATIONS = {
+    "modulate": MODULATE.but(rounding="stepwise"),
+    "modulate-fp32-parameters": MODULATE.but(FP16, scale=table().of(FP32), shift=SHARED.of(FP32)),
+    "modulate-per-row": Case(nk.modulate, FP32, ROWS, scale=PER_TOKEN),
+    "scaled_add": SCALED_ADD.but(rounding="stepwise"),
+    "scaled_add-fp32-scale": SCALED_ADD.but(FP16, input_scale=SHARED.of(FP32)),
+}
 GLUE = {**ROTATIONS, **GATES, **MODULATIONS}
 # One call of each op, for the properties that take long to check.
 EACH_OP = {case.op.__name__: case for case in reversed(GLUE.values())}

@@ -21,7 +21,7 @@ PRODUCERS = ("rmsnorm_quant", "layernorm_quant", "act_and_mul_quant", "quantize"
 VLLM = "silu_and_mul_quant"
 DIFFERENTIABLE = (*NORMS, *ACTIVATIONS)
 ROTATIONS = ("rope", "rmsnorm_rope")
-MODULATIONS = ()
+MODULATIONS = ("modulate", "scaled_add")
 GLUE = (*ROTATIONS, *MODULATIONS, "act_and_mul")
 EVERY_OP = (*[*DIFFERENTIABLE, *PRODUCERS, *GLUE] * 2, *ROTATIONS, VLLM)
 
@@ -53,6 +53,10 @@ class Call:
     incoming: dict[str, Values] = dataclasses.field(default_factory=dict)
     differentiated: tuple[str, ...] = ()
     seed: int = 0
+
+    def result_dtype(self):
+        like = self.tensors["residual" if self.op == "scaled_add" else "input"]
+        return self.options.get("out_dtype") or like.dtype
 
 
 class _Drawer:
@@ -198,7 +202,8 @@ class _Drawer:
         call.tensors["input"] = self.rows(self.dtype)
         call.options["rounding"] = self.pick("once", "stepwise")
         if call.op == "scaled_add":
-            call.tensors.update(residual=self.rows(self.dtype), input_scale=self.parameter())
+            dtype = self.pick(self.dtype, FP32) if self.mixed else self.dtype
+            call.tensors.update(residual=self.rows(dtype), input_scale=self.parameter())
             return
         call.tensors["scale"] = self.parameter()
         if self.pick(True, True, False):
@@ -230,7 +235,7 @@ class _Drawer:
             options["out_dtype"] = self.pick(None, None, FP32, BF16, FP16)
 
     def add_backward(self, call):
-        call.incoming["out"] = self.factors(call.options.get("out_dtype") or self.dtype, self.shape)
+        call.incoming["out"] = self.factors(call.result_dtype(), self.shape)
         if call.op.startswith("add_") and self.pick(True, False):
             call.incoming["summed"] = self.factors(call.tensors["residual"].dtype, self.shape)
         some = tuple(name for name in call.tensors if self.pick(True, True, True, False))

@@ -155,8 +155,9 @@ def test_meta_tensors_predict_the_result_and_its_strides(case, device):
 
 
 @each("case", {**EACH_OP, "across-heads": GLUE["rmsnorm_rope-across"]})
-def test_opcheck(case, device):
+def test_opcheck_on_an_input_that_is_not_contiguous(case, device):
     arguments = case.arguments((2, 3, 2, 16), device)
+    arguments["input"] = arguments["input"].transpose(0, 1).contiguous().transpose(0, 1)
     with OperatorCalls() as recorded:
         result = case.op(**arguments)
         case.op(**arguments, out=torch.empty_like(result))

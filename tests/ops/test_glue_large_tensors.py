@@ -5,15 +5,14 @@ import torch
 from . import test_large_tensors
 from .cases import BF16, FP32, each, tensors_of
 from .compare import assert_identical
-from .glue import GLUE, both_ways, by_sample
+from .glue import EACH_OP, GLUE, both_ways, by_sample
 from .repeating import PERIOD, assert_repeats
 from .test_large_tensors import huge
 
 reserve = test_large_tensors.reserve
 
-# Offsets count elements or bytes, so 16 bits reach every boundary with half the memory.
-HALVES = {name: case.but(BF16) if case.dtype == FP32 else case for name, case in GLUE.items()}
-# The rows, their result, and its gradient. A second large argument or fp32 tables may join them.
+HUGE_CASES = {**EACH_OP, "across-heads": GLUE["rmsnorm_rope-across"]}
+# Two arguments, their result and a gradient. The fifth is for the allocator's gaps.
 TENSORS_AT_ONCE = 5
 
 
@@ -36,15 +35,15 @@ def test_more_rows_than_a_grid_has_in_y_or_z(case, device):
 
 
 @huge
-@each("case", HALVES)
-@each("shape", {"vectors": (2, 16, 128), "ragged": (2, 16, 126)})
-def test_offsets_beyond_32_bits(shape, case, cuda, reserve):
-    reserve(TENSORS_AT_ONCE * 2**32 * BF16.itemsize)
-    check_repeating_samples(case, shape, 2**32, cuda)
+@each("case", HUGE_CASES)
+def test_offsets_beyond_32_bits(case, cuda, reserve):
+    for width in (128, 126):
+        reserve(TENSORS_AT_ONCE * 2**32 * BF16.itemsize)
+        check_repeating_samples(case, (2, 16, width), 2**32, cuda)
 
 
 @huge
-@each("case", HALVES)
+@each("case", HUGE_CASES)
 def test_strides_beyond_32_bits(case, cuda, reserve):
     reserve(2**32 * FP32.itemsize)
     buffer = torch.empty(2**32 + 2**16, dtype=FP32, device=cuda)

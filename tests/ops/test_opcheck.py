@@ -2,21 +2,21 @@
 
 import pytest
 import torch
+from normkern.ops.modulation.fused import modulated_norm
 
 import normkern as nk
 from normkern._operators.limits import impose_limits
 
 from .backward import gradients, incoming_for
-from .cases import ADD_RMSNORM, DIFFERENTIABLE, FP32, PRODUCERS, ROWS, Case, Operand
+from .cases import ADD_RMSNORM, DIFFERENTIABLE, FP32, PRODUCERS, ROWS
+from .glue import EACH_OP
 from .probes import NAMESPACE, OperatorCalls, operator_names
 
 SHAPE = (3, 128)
-TABLE = Operand(lambda shape: shape[-1:])
 CASES = [
     *DIFFERENTIABLE.values(),
     ADD_RMSNORM.but(residual=ROWS.of(FP32)),
-    Case(nk.rope, FP32, cos=TABLE, sin=TABLE),
-    Case(nk.rmsnorm_rope, FP32, weight=TABLE, cos=TABLE, sin=TABLE),
+    *EACH_OP.values(),
 ]
 
 
@@ -35,6 +35,8 @@ def record_calls(device, limits):
         for case in PRODUCERS.values():
             arguments = case.arguments(SHAPE, device)
             case.op(**arguments, out=case.op(**arguments))
+        x, residual, weight = ADD_RMSNORM.arguments(SHAPE, device).values()
+        modulated_norm(x, weight, None, residual, None, 1e-6, 0.0, 0, False, weight, x, 1.0, True)
         impose_limits(torch.empty(1, device=device), *limits)
     return recorded.calls
 

@@ -65,7 +65,7 @@ def check(call, device):
 
 def check_differentiable(call, dense, placed, verdict):
     op, input = getattr(nk, call.op), dense["input"]
-    dtype = call.options.get("out_dtype") or input.dtype
+    dtype = call.result_dtype()
     arguments = with_leaves({**placed, **call.options}, call.differentiated)
     targets, replaced = {}, []
     if call.inplace and "residual" in dense:

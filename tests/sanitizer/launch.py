@@ -6,10 +6,13 @@ import functools
 import math
 
 import torch
-from ops.cases import ALL_FORMATS, PLANS, format_on
+from normkern.ops.modulation import gradients as modulation
+from normkern.ops.modulation.fused import modulated_norm
+from ops.cases import ALL_FORMATS, FP32, PLANS, format_on
 from ops.compare import named
 
 import normkern as nk
+from normkern._operators.checks import FLOATS
 from normkern._operators.limits import impose_limits
 from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
@@ -45,6 +48,10 @@ def launch(call, device, make_buffer=random_buffer):
     impose_limits(inputs["input"], *PLANS[call.plan])
     if "rope" in call.op:
         outputs = _rotate(call, inputs, tensor("out", empty_buffer))
+    elif call.op == "modulated_norm":
+        norm = map(inputs.get, ("input", "weight", "bias", "residual", "input_scale"))
+        options = (1e-6, 0.0, 0, call.options["centered"])
+        outputs = modulated_norm(*norm, *options, inputs["scale"], inputs["shift"], 1.0, True)
     elif call.op.endswith("_backward"):
         outputs = _backward(call, inputs)
     else:
@@ -58,6 +65,8 @@ def _shape(call, name):
     if name in TABLES:
         columns = _rotary_dim(call) // (2 if call.options["tables"] == "half" else 1)
         return call.rows, *([call.options["heads"]] if "heads" in call.options else []), columns
+    if call.op == "modulation_backward":
+        return 2, call.rows, call.width
     packed = name == "input" and "gate" in call.options
     return call.rows, call.width * (2 if packed else 1)
 
@@ -84,6 +93,11 @@ def _backward(call, inputs):
     if call.op == "act_and_mul_backward":
         tensors = map(inputs.get, ("grad", "input", "up"))
         return activation.backward(*tensors, *Gating(**call.options).pack(), True, "up" in inputs)
+    if call.op == "modulation_backward":
+        # The last stripe is short, and the longer ones take more than one step.
+        tensors, stripes = map(inputs.get, ("grad", "input", "scale")), call.rows // 6 + 2
+        dtypes = (FLOATS.index(dtype) for dtype in (call.dtypes["input"], FP32, FP32))
+        return modulation.backward(*tensors, 1.0, stripes, *dtypes)
     bits = {
         "input": gradients.ROWS,
         "weight": gradients.WEIGHT,

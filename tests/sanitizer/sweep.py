@@ -90,6 +90,19 @@ def _rotations(dtype):
             yield "rmsnorm_rope_backward", {**normed, "grad": dtype}, options
 
 
+def _modulations(dtype):
+    other = BF16 if dtype == FP32 else FP32
+    for scale, shift in [(dtype, dtype), (other, dtype), (other, other), (dtype, other)]:
+        yield "modulate", {"input": dtype, "scale": scale, "shift": shift}, {}
+    yield "scaled_add", {"input": dtype, "residual": dtype, "input_scale": dtype}, {}
+    for grad in dict.fromkeys((dtype, FP32)):
+        yield "modulation_backward", {"input": dtype, "scale": dtype, "grad": grad}, {}
+    modulated = {"input": dtype, "weight": dtype, "scale": dtype, "shift": dtype}
+    added = {"bias": dtype, "residual": dtype, "input_scale": dtype}
+    for centered, tensors in itertools.product((False, True), (modulated, {**modulated, **added})):
+        yield "modulated_norm", tensors, {"centered": centered}
+
+
 def _drawn_rotation(op, width, options, choose):
     """`options` with a pairing, and if they leave the tables open, with those and with heads."""
     drawn = {"pairing": choose(PAIRINGS), **options}
@@ -104,7 +117,7 @@ def _drawn_rotation(op, width, options, choose):
 
 def programs():
     """Each op with each mixture of tensors that might have a kernel of its own."""
-    families = (_norms, _gated, _rotations)
+    families = (_norms, _gated, _rotations, _modulations)
     return [program for dtype in DTYPES.values() for of in families for program in of(dtype)]
 
 
@@ -124,6 +137,9 @@ def sweep():
             if op != "rope" and width > MAX_WIDTH:
                 continue
             options = _drawn_rotation(op, width, options, choose)
+        elif op == "modulated_norm":
+            # It cannot write its sum in place. `launch` says why odd rows would need that.
+            width += width % 2 if "residual" in dtypes else 0
         elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
         rows = 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2

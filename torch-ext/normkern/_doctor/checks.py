@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from ..ops import activation, layernorm, rmsnorm, rope
+from ..ops import activation, layernorm, modulation, rmsnorm, rope
+from ..ops.modulation.fused import modulated_norm
 from ..ops.quantize import operators as quantizing
 from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 from ..quantized import Quantized
@@ -80,6 +81,15 @@ def _check_silu_and_mul_quant(inputs: Inputs) -> None:
         out = inputs.x.new_empty(inputs.x.shape, dtype=dtype)
         activation.silu_and_mul_quant(out, both, scale)
         require_identical(str(dtype), out.view(torch.uint8), encode(scaled))
+
+
+def _check_modulated_norm(inputs: Inputs) -> None:
+    """Only `patch` calls this operator. It has the bits of its two steps."""
+    x, weight, bias, scale = inputs.x, inputs.weight, inputs.bias, inputs.other
+    expected = modulation.modulate(layernorm.layernorm(x, weight, bias, 1e-6), scale, bias)
+    norm = (x, weight, bias, None, None, 1e-6, 0.0, 0, True)
+    actual, _ = modulated_norm(*norm, scale, bias, 1.0, False)
+    require_identical("a modulated norm", actual, expected)
 
 
 def _in_turn(*checks: Check) -> Check:
@@ -158,6 +168,11 @@ CHECKS: dict[str, Check] = {
     "act_and_mul": _differentiable(_act_and_mul),
     "rope": _differentiable(_rope),
     "rmsnorm_rope": _differentiable(_rmsnorm_rope),
+    "modulate": _in_turn(
+        _differentiable(lambda i: modulation.modulate(i.x, i.weight, i.bias, rounding="stepwise")),
+        _check_modulated_norm,
+    ),
+    "scaled_add": _differentiable(lambda i: modulation.scaled_add(i.x, i.other, i.weight)),
     "quantize": _producer(lambda i, format: quantizing.quantize(i.x, format), lambda i: i.x),
     "rmsnorm_quant": _producer(
         lambda i, format: rmsnorm.rmsnorm_quant(i.x, i.weight, format),
