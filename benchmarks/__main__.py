@@ -15,6 +15,7 @@ from benchmarks.suites import SUITES
 from benchmarks.worker import Worker, WorkerError
 
 HERE = Path(__file__).parent
+RESULTS = HERE / "results"
 MOST_WORKERS = 12
 GPU_BYTES_PER_WORKER = 5 * 2**30
 BUILD_SECONDS = 1800.0
@@ -43,9 +44,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--report",
         type=Path,
         nargs="?",
-        const=HERE / "results",
+        const=RESULTS,
         metavar="DIR",
         help="time nothing; print the results in DIR (default: benchmarks/results)",
+    )
+    add(
+        "--merge",
+        type=Path,
+        metavar="DIR",
+        help="time nothing; bring the cells in DIR into benchmarks/results, under their GPU",
     )
     add("--workers", type=int, help="processes that compile (default: by cores and GPU memory)")
     add("--timeout", type=float, default=90.0, help="seconds until a job hangs (default: 90)")
@@ -102,10 +109,19 @@ def report(folder: Path, suites: list[str]) -> None:
     print(table.render(found), targets.render(found), sep="\n\n")
 
 
+def merge(folder: Path, suites: list[str]) -> None:
+    if not results.read(folder, suites):
+        sys.exit(f"There are no results in {folder}.")
+    print(*results.merge(folder, RESULTS, suites), sep="\n")
+
+
 def main(argv: list[str] | None = None) -> None:
     options = parse(argv)
     if options.report:
         report(options.report, options.suites)
+        return
+    if options.merge:
+        merge(options.merge, options.suites)
         return
     jobs = select(options)
     if not jobs:

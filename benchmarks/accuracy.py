@@ -27,21 +27,24 @@ class Accuracy(NamedTuple):
     error: float  # relative L2 error against fp64, of the worst output
 
 
-def sample_rows(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def sample_rows(tensor: Tensor, shape: tuple[int, ...], row_dims: int = 1) -> Tensor:
     """A copy of the first, the last and some random rows of a tensor that broadcasts to `shape`.
 
-    A vector applies to every row, and is returned as it is.
+    A row spans the last `row_dims` dimensions. A vector applies to every row, and is returned as
+    it is.
     """
     if tensor.dim() <= 1:
         return tensor
-    leading = shape[:-1]
+    leading = shape[:-row_dims]
     count = math.prod(leading)
     chosen = {0, count - 1, *random.Random(0).sample(range(count), min(count, SAMPLED_ROWS))}
-    rows = tensor.detach().expand(*leading, -1)
+    rows = tensor.detach().expand(*leading, *[-1] * row_dims)
     return torch.stack([rows[_unravel(row, leading)] for row in sorted(chosen)])
 
 
-def compare(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Accuracy:
+def compare(
+    results: Sequence[Tensor], expected: Sequence[Tensor], element_limit: float = ELEMENT_LIMIT
+) -> Accuracy:
     """Whether each result is its fp64 reference, but for rounding to the result's dtype."""
     ok, worst = True, 0.0
     for result, exact in zip(results, expected, strict=True):
@@ -50,7 +53,7 @@ def compare(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Accuracy:
         error = float(miss.norm() / exact.norm())
         # Terms may cancel, so an element's error is bounded by its row's size as well as its own.
         size = exact.abs() + exact.square().mean(-1, keepdim=True).sqrt()
-        ok = ok and error <= L2_LIMIT * unit and bool((miss <= ELEMENT_LIMIT * unit * size).all())
+        ok = ok and error <= L2_LIMIT * unit and bool((miss <= element_limit * unit * size).all())
         worst = max(error, worst)
     return Accuracy(ok, worst)
 

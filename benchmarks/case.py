@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy import Accuracy, compare, sample_rows
+from benchmarks.accuracy import ELEMENT_LIMIT, Accuracy, compare, sample_rows
 from benchmarks.inputs import Draw
 
 PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger")
@@ -24,6 +24,14 @@ _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "f
 
 
 @dataclass(frozen=True)
+class Pieces:
+    """A result that a peer returns in parts. Only the check joins them, so that is not timed."""
+
+    parts: tuple[Tensor, ...]
+    dim: int
+
+
+@dataclass(frozen=True)
 class Case(ABC):
     """One op at one shape: a line of the table.
 
@@ -33,7 +41,11 @@ class Case(ABC):
 
     name: ClassVar[str]
     outputs: ClassVar[int] = 1
+    constants: ClassVar[int] = 0  # how many of the last inputs get no gradient
+    row_dims: ClassVar[int] = 1  # how many of the last dimensions the check keeps together
+    element_limit: ClassVar[float] = ELEMENT_LIMIT
     without_backward: ClassVar[tuple[str, ...]] = ("flashinfer",)
+    built_by_nvcc: ClassVar[tuple[str, ...]] = ()  # peers whose first call builds all their kernels
 
     shape: tuple[int, ...]  # of the result
     _: KW_ONLY
@@ -93,6 +105,8 @@ class Case(ABC):
                 continue
             if isinstance(value, torch.dtype):
                 words.append(field.name.removesuffix("dtype") + _DTYPE_NAMES[value])
+            elif type(value) in (int, float):
+                words.append(f"{field.name}={value:g}")
             else:
                 words.append(field.name if value is True else str(value))
         return " ".join(words)
@@ -119,16 +133,21 @@ class Case(ABC):
         def check(result: Any) -> Accuracy:
             # Some peers return their row statistics too, and some want their rows flattened.
             results = [tensor.view(self.shape) for tensor in as_tuple(result)[: self.outputs]]
-            return compare([sample_rows(tensor, self.shape) for tensor in results], expected)
+            return compare([self.rows_of(each) for each in results], expected, self.element_limit)
 
         return check
 
     def sample(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The rows that are checked, in fp64."""
-        return tuple(sample_rows(tensor, self.shape).double() for tensor in tensors)
+        return tuple(self.rows_of(tensor).double() for tensor in tensors)
+
+    def rows_of(self, tensor: Tensor) -> Tensor:
+        return sample_rows(tensor, self.shape, self.row_dims)
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    if isinstance(result, Pieces):
+        return (torch.cat(result.parts, result.dim),)
     return result if isinstance(result, tuple) else (result,)
 
 

@@ -1,5 +1,7 @@
 """Random inputs on which a wrong kernel cannot look right."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,10 @@ class Draw:
 
     def bias(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._normal(shape, dtype, mean=0.0, std=0.1)
+
+    def angles(self, shape: tuple[int, ...]) -> Tensor:
+        angles = torch.empty(shape, device=self.device)
+        return angles.uniform_(-math.pi, math.pi, generator=self._generator)
 
     def _normal(
         self, shape: tuple[int, ...], dtype: torch.dtype, mean: float, std: float

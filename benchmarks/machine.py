@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-import normkern as nk
+from normkern._jit import load_kernels
 
 PACKAGES = ("normkern", "triton", "flashinfer-python", "quack-kernels", "liger-kernel")
 
@@ -29,5 +29,5 @@ def free_memory(device: str) -> int:
 
 
 def build_normkern(device: str) -> None:
-    """The first call may compile the library, which takes longer than a job is allowed."""
-    nk.rmsnorm(torch.ones(1, 64, device=device))
+    """A family's first call may compile it, which takes longer than a job is allowed."""
+    load_kernels()

@@ -28,7 +28,7 @@ LIBRARIES = {
 
 def draw(suite: SuiteResults) -> Figure:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
-    figure.suptitle(f"RMSNorm of 256 MiB of bf16 on an {suite.machine['gpu']}", fontsize=11)
+    figure.suptitle(f"RMSNorm of 256 MiB of bf16 on an {suite.gpus[0]}", fontsize=11)
     even, odd = figure.subplots(1, 2, sharey=True, width_ratios=(3, 1))
     for axes, widths, line in ((even, EVEN_WIDTHS, "-"), (odd, list(ODD_WIDTHS), ":")):
         cells = [suite.cells.get(large(RMSNorm((1, width))).label, Cell()) for width in widths]

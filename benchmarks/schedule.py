@@ -20,6 +20,7 @@ from benchmarks.worker import Worker, WorkerError
 
 # These compile a kernel for each width, whatever the number of rows.
 COMPILED_BY_WIDTH = ("flashinfer", "quack", "liger")
+NVCC_TIMEOUT_MULTIPLE = 2
 
 
 class Schedule:
@@ -37,6 +38,7 @@ class Schedule:
         self._timeout = timeout
         self._record = record
         self._checked: dict[Job, tuple[Worker, Checked]] = {}
+        self._unbuilt: dict[Hashable, WorkerError] = {}
         self._lock = Lock()
 
     def run(self) -> None:
@@ -70,13 +72,25 @@ class Schedule:
                 batches.clear()  # or an interrupt would wait for them all
 
     def _check(self, worker: Worker, job: Job) -> None:
+        # A build that failed or hung would do so again for each cell, and take as long each time.
+        if earlier := self._unbuilt.get(_kernel(job)):
+            with self._lock:
+                self._finish(job, earlier.status, detail=earlier.detail)
+            return
+        timeout = self._timeout * (NVCC_TIMEOUT_MULTIPLE if _runs_nvcc(job) else 1)
         try:
-            checked = worker.ask(measure.check, job, timeout=self._timeout)
+            checked = worker.ask(measure.check, job, timeout=timeout)
         except WorkerError as failure:
+            if _runs_nvcc(job) and not self._has_built(job):
+                self._unbuilt[_kernel(job)] = failure
             self._fail(worker, job, failure)
         else:
             with self._lock:
                 self._checked[job] = worker, checked
+
+    def _has_built(self, job: Job) -> bool:
+        with self._lock:
+            return any(_kernel(other) == _kernel(job) for other in self._checked)
 
     def _time_one_by_one(self) -> None:
         progress = Progress("timing", len(self._pending))
@@ -114,11 +128,30 @@ class Schedule:
         self._record(Result(suite, case.label, implementation, case.bytes_moved, status, **details))
 
 
+def _runs_nvcc(job: Job) -> bool:
+    return job.implementation in job.case.built_by_nvcc
+
+
+def _kernel(job: Job) -> Hashable:
+    """The same for jobs that share what they compile."""
+    _, case, implementation = job
+    if _runs_nvcc(job):
+        return implementation, case.name
+    if implementation in COMPILED_BY_WIDTH:
+        return implementation, case.name, case.width, case.dtype
+    return job
+
+
 def _batches(jobs: list[Job]) -> deque[list[Job]]:
-    """The jobs by implementation, those that share a compiled kernel in one batch."""
+    """The jobs by implementation, those that share a compiled kernel in one batch.
+
+    Those that run nvcc take the longest, and come first.
+    """
+
+    def order(job: Job) -> tuple[bool, int]:
+        return not _runs_nvcc(job), IMPLEMENTATIONS.index(job.implementation)
+
     batches: defaultdict[Hashable, list[Job]] = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: IMPLEMENTATIONS.index(job.implementation)):
-        case = job.case
-        kernel = job.implementation, case.name, case.width, case.dtype
-        batches[kernel if job.implementation in COMPILED_BY_WIDTH else job].append(job)
+    for job in sorted(jobs, key=order):
+        batches[_kernel(job)].append(job)
     return deque(batches.values())

@@ -1,6 +1,7 @@
 """The cells of the benchmark, by suite."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,10 +11,13 @@ from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
 from benchmarks.ops.gated import Gated
+from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
+from benchmarks.ops.modulate import Modulate, ScaledAdd
 from benchmarks.ops.modulated import Modulated
 from benchmarks.ops.quantize import ActivationQuant, LayerNormQuant, Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
+from benchmarks.ops.rope import RMSNormRope, Rope
 
 LARGE_BYTES = 512 * 2**20
 
@@ -66,6 +70,34 @@ def rmsnorm_quant(rows: int, format: Format) -> Case:
     return RMSNormQuant((rows, HIDDEN), format=format, weight_dtype=weight_dtype)
 
 
+def trained(*cases: Case) -> list[Case]:
+    """Each case and its backward pass."""
+    return [each for case in cases for each in (case, Backward.of(case))]
+
+
+def modulation(op: type[Modulate | ScaledAdd]) -> list[Case]:
+    return [
+        # FLUX: a few tokens, its text, one image, and a batch of them.
+        *(op((1, tokens, 3072)) for tokens in (32, 512)),
+        *trained(op((1, 4608, 3072)), op((8, 4608, 3072))),
+        # Wan 1.3B: a short clip, and 81 frames with guidance.
+        op((1, 7800, 1536), parameter_dtype=torch.float32),
+        *trained(op((2, 32760, 1536), parameter_dtype=torch.float32)),
+        # LTX-Video, with a timestep for each token.
+        op((1, 5280, 2048), per_token=True),
+        *trained(op((6, 5280, 2048), per_token=True)),
+    ]
+
+
+# Each model's conventions. Its shapes are [batch, tokens, heads, head width].
+flux_rope = partial(Rope, pairing="adjacent", table_dtype=torch.float32)
+flux_qk = partial(RMSNormRope, pairing="adjacent", table_dtype=torch.float32)
+wan_qk = partial(flux_qk, across_heads=True, tables="strided")
+ltx_qk = partial(flux_qk, across_heads=True, tables="per_head")
+gpt_oss_gate = partial(Activation, gate="even", limit=7.0, alpha=1.702, up_offset=1.0)
+
+HOST_RMSNORM = RMSNorm((1, 4096), host_time=True)
+
 SUITES: dict[str, list[Case]] = {
     "gb10": [RMSNorm(shape) for shape in GB10_SHAPES],
     "decode": [
@@ -87,7 +119,13 @@ SUITES: dict[str, list[Case]] = {
         large(AddRMSNorm((1, HIDDEN), residual_dtype=torch.float32, inplace=True)),
     ],
     "million": [RMSNorm((1, 1_000_000, 4096), inplace=True)],
-    "host": [op((1, 4096), host_time=True) for op in (RMSNorm, AddRMSNorm, LayerNorm)],
+    "host": [
+        HOST_RMSNORM,
+        *(op((1, 4096), host_time=True) for op in (AddRMSNorm, LayerNorm)),
+        RMSNormQuant((1, 4096), host_time=True, format=FP8_ROW),
+        WithGradient.of(HOST_RMSNORM),
+        WithBackward.of(HOST_RMSNORM),
+    ],
     "rmsnorm_quant": [
         *(rmsnorm_quant(1, format) for format in (FP8_ROW, FP8_GROUP)),
         *(rmsnorm_quant(n, format) for format in (FP8_STATIC, NVFP4_ROW) for n in (1, 32, 1024)),
@@ -127,4 +165,44 @@ SUITES: dict[str, list[Case]] = {
         large(Gated((1, 128)), backward=True),
         large(Activation((1, MLP)), backward=True),
     ],
+    "rope": [
+        # Llama-8B's query and key heads, alone and in its fused projection.
+        *(Rope((1, tokens, 40, 128)) for tokens in (1, 32)),
+        *trained(Rope((1, 2048, 40, 128)), Rope((6, 4096, 40, 128))),
+        Rope((6, 4096, 40, 128), layout="qkv", inplace=True),
+        # gpt-oss, and GLM-4.5, which turns half of each head.
+        *trained(Rope((6, 4096, 72, 64), tables="half")),
+        Rope((2, 4096, 104, 128), rotary_dim=64),
+        # FLUX, and Qwen-Image.
+        flux_rope((1, 4608, 24, 128)),
+        *trained(flux_rope((8, 4608, 24, 128))),
+        flux_rope((8, 4096, 24, 128), tables="half"),
+    ],
+    "rmsnorm_rope": [
+        # Qwen3-8B's queries in a fused projection, and Qwen3-1.7B's from their own.
+        *(RMSNormRope((1, tokens, 32, 128), layout="qkv") for tokens in (1, 32, 2048)),
+        *trained(RMSNormRope((8, 4096, 32, 128), layout="qkv"), RMSNormRope((4, 2048, 16, 128))),
+        flux_qk((1, 4608, 24, 128)),
+        flux_qk((8, 4608, 24, 128)),
+        # OLMo 2 7B in decode, Wan 1.3B and 14B, and LTX-Video.
+        RMSNormRope((1, 1, 32, 128), across_heads=True, table_dtype=torch.float32),
+        wan_qk((1, 7800, 12, 128)),
+        *trained(wan_qk((2, 32760, 12, 128))),
+        wan_qk((1, 32760, 40, 128)),
+        ltx_qk((4, 5280, 32, 64)),
+    ],
+    "act_and_mul": [
+        # The experts of gpt-oss, four for each token, and of Qwen3-30B-A3B, eight.
+        *(gpt_oss_gate((rows, 2880)) for rows in (4, 128)),
+        *trained(gpt_oss_gate((2048, 2880)), gpt_oss_gate((32768, 2880))),
+        Activation((8, 768)),
+        *trained(Activation((131072, 768))),
+        # DeepSeek V4's limit, SDXL's GEGLU, and diffusers' SwiGLU at Mochi's width.
+        Activation((49152, 2048), limit=10.0),
+        Activation((2048, 5120), activation="gelu", gate="second"),
+        *trained(Activation((32768, 2560), activation="gelu", gate="second")),
+        Activation((11130, 8192), gate="second"),
+    ],
+    "modulate": modulation(Modulate),
+    "scaled_add": modulation(ScaledAdd),
 }

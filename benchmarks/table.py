@@ -11,16 +11,14 @@ SUMMARY_HEADINGS = ("normkern", "GB/s", "of copy", "vs peer", "ok")
 
 def render(suites: dict[str, SuiteResults]) -> str:
     blocks = [LEGEND]
-    machine = None
+    shown = None
     for name, suite in suites.items():
-        # A folder may hold suites from several runs.
-        if suite.machine != machine:
-            machine = suite.machine
-            versions = ", ".join(
-                f"{name} {version}" for name, version in machine["versions"].items()
-            )
-            blocks.append(f"{machine['gpu']}, {machine['date']}\n{versions}")
-        blocks.append(_suite(name, suite.cells))
+        for machine, cells in suite.runs:
+            if machine != shown:
+                shown = machine
+                versions = ", ".join(" ".join(map(str, v)) for v in machine["versions"].items())
+                blocks.append(f"{machine['gpu']}, {machine['date']}\n{versions}")
+            blocks.append(_suite(name, cells))
     if failures := _failures(suites):
         blocks.append(failures)
     return "\n\n".join(blocks)

@@ -9,63 +9,114 @@ from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
 from benchmarks.ops.gated import Gated
+from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
 from benchmarks.ops.modulated import Modulated
 from benchmarks.ops.quantize import LayerNormQuant, Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
-from benchmarks.results import Cell, SuiteResults
-from benchmarks.suites import NVFP4_ROW, SUITES
+from benchmarks.results import Cell, SuiteResults, gpus_of
+from benchmarks.suites import HOST_RMSNORM, NVFP4_ROW, SUITES
 from benchmarks.table import align
 
 LARGE_FROM_BYTES = 256 * 10**6
 WITHIN_3_PERCENT = 1 / 1.03
 NEGLIGIBLE_MICROSECONDS = 0.1
 
+# Each of these is named after its one op, and has targets of its own.
+OP_SUITES = ("rope", "rmsnorm_rope", "act_and_mul", "modulate", "scaled_add")
 CASES = [case for cases in SUITES.values() for case in cases]
+OTHER_CASES = [case for name, cases in SUITES.items() if name not in OP_SUITES for case in cases]
 
 
 @dataclass(frozen=True)
 class Target:
-    """The figure must reach `least` in every case, or in their geometric mean."""
+    """The figure must reach `bound` in every case, or in their geometric mean.
+
+    Without a bound the figure is only reported.
+    """
 
     name: str
     cases: list[Case]
     figure: Callable[[Cell], float | None]
-    least: float
+    bound: float | None
     style: str = ".3f"
     mean: bool = False
+    at_most: bool = False
+    baseline: Case | None = None  # has the peers, for a case that lacks them
+
+    @property
+    def needs(self) -> str:
+        return "-" if self.bound is None else "≤" * self.at_most + f"{self.bound:{self.style}}"
+
+    def reaches(self, figure: float) -> bool:
+        if self.bound is None:
+            return True
+        return figure <= self.bound if self.at_most else figure >= self.bound
 
     def judge(self, cells: dict[str, Cell]) -> list[str]:
-        """The measured figure, the verdict and a remark."""
+        """The measured figure, the verdict, the GPU and a remark."""
         labels = [case.label for case in self.cases]
         ran = [label for label in labels if label in cells and "normkern" in cells[label].results]
+        gpus = ", ".join(
+            gpu.removeprefix("NVIDIA ") for gpu in gpus_of(map(cells.__getitem__, ran))
+        )
         if broken := [label for label in ran if cells[label].time("normkern") is None]:
-            return ["-", "MISSED", f"no right result in {len(broken)}, first {broken[0]}"]
+            return ["-", "MISSED", gpus, f"no right result in {len(broken)}, first {broken[0]}"]
         figures = {
-            label: figure for label in ran if (figure := self.figure(cells[label])) is not None
+            label: figure
+            for label in ran
+            if (figure := self.figure(self._with_peers(cells[label], cells))) is not None
         }
         if not figures:
-            return ["-", "not run", ""]
+            return ["-", "not run", "", ""]
 
-        worst = min(figures, key=figures.__getitem__)
+        worst = (max if self.at_most else min)(figures, key=figures.__getitem__)
         measured = statistics.geometric_mean(figures.values()) if self.mean else figures[worst]
-        verdict = "MISSED" if measured < self.least else "met"
+        verdict = "met" if self.reaches(measured) else "MISSED"
+        remark = f"{sum(map(self.reaches, figures.values()))}/{len(figures)}, worst {worst}"
+        if self.bound is None:
+            verdict, remark = "no target", f"worst {worst}"
         if len(figures) < len(labels):
             verdict += f" ({len(figures)} of {len(labels)} run)"
-        reached = sum(figure >= self.least for figure in figures.values())
-        return [f"{measured:{self.style}}", verdict, f"{reached}/{len(figures)}, worst {worst}"]
+        return [f"{measured:{self.style}}", verdict, gpus, remark]
+
+    def _with_peers(self, cell: Cell, cells: dict[str, Cell]) -> Cell:
+        baseline = cells.get(self.baseline.label) if self.baseline else None
+        if baseline is None or baseline.machine != cell.machine:
+            return cell
+        return Cell(baseline.results | cell.results, cell.machine)
 
 
 def render(suites: dict[str, SuiteResults]) -> str:
     cells = {label: cell for suite in suites.values() for label, cell in suite.cells.items()}
-    lines = [["[targets]", "needs", "measured", "verdict", "cells that reach it"]]
-    lines += [[each.name, f"{each.least:{each.style}}", *each.judge(cells)] for each in TARGETS]
-    return align(lines, left=(0, 3, 4))
+    lines = [["[targets]", "needs", "measured", "verdict", "GPU", "cells that reach it"]]
+    lines += [[each.name, each.needs, *each.judge(cells)] for each in TARGETS]
+    return align(lines, left=(0, 3, 4, 5))
 
 
-def _of_copy(name: str, least: float, selects: Callable[[Case], bool]) -> Target:
-    cases = [case for case in CASES if case.bytes_moved >= LARGE_FROM_BYTES and selects(case)]
+def _of_copy(
+    name: str, least: float | None, selects: Callable[[Case], bool], among: list[Case] = OTHER_CASES
+) -> Target:
+    cases = [case for case in among if case.bytes_moved >= LARGE_FROM_BYTES and selects(case)]
     return Target(f"Large {name}, of copy", cases, lambda cell: cell.share_of_copy, least, ".1%")
+
+
+def _of_op(name: str) -> tuple[Target, ...]:
+    cases = SUITES[name]
+    return (
+        _of_copy(name, 0.95, lambda case: not isinstance(case, Backward), cases),
+        _of_copy(f"{name} backward", 0.85, lambda case: isinstance(case, Backward), cases),
+        Target(f"Every {name} cell, vs best peer", cases, _against_best_peer, WITHIN_3_PERCENT),
+    )
+
+
+def _host_time(name: str, most: float, kind: type[Case], baseline: Case | None = None) -> Target:
+    def multiple(cell: Cell) -> float | None:
+        return cell.speedup("normkern", of="pytorch")
+
+    cases = [case for case in SUITES["host"] if type(case) is kind]
+    name = f"Host time {name}, times F.rms_norm's"
+    return Target(name, cases, multiple, most, ".2f", at_most=True, baseline=baseline)
 
 
 def _is_awkward(case: Case) -> bool:
@@ -118,18 +169,26 @@ TARGETS = (
         1.10,
         mean=True,
     ),
-    Target(
-        "Host time of rmsnorm, vs F.rms_norm",
-        [case for case in SUITES["host"] if isinstance(case, RMSNorm)],
-        lambda cell: cell.speedup("pytorch"),
-        1.0,
-    ),
+    _host_time("of rmsnorm", 1.0, RMSNorm),
+    _host_time("with a gradient", 2.0, WithGradient),
+    _host_time("with the backward pass", 1.5, WithBackward),
+    _host_time("of rmsnorm_quant", 1.5, RMSNormQuant, baseline=HOST_RMSNORM),
     _of_copy("activations", 0.95, lambda case: isinstance(case, Activation)),
     _of_copy("FP8 outputs", 0.95, lambda case: _writes_bits(case, 8)),
     _of_copy(
         "FP4 outputs", 0.90, lambda case: _writes_bits(case, 4) and not _is_norm_to_row_nvfp4(case)
     ),
-    _of_copy("norms into per-row NVFP4", 0.85, _is_norm_to_row_nvfp4),
+    # Hopper converts to FP4 in software and has no FP4 matrix product, so these have no target.
+    _of_copy(
+        "RMSNorm into per-row NVFP4",
+        None,
+        lambda case: _is_norm_to_row_nvfp4(case) and isinstance(case, RMSNormQuant),
+    ),
+    _of_copy(
+        "LayerNorm into per-row NVFP4",
+        None,
+        lambda case: _is_norm_to_row_nvfp4(case) and isinstance(case, LayerNormQuant),
+    ),
     Target(
         "LayerNorm grid, vs best peer", SUITES["layernorm"], _against_best_peer, WITHIN_3_PERCENT
     ),
@@ -139,6 +198,7 @@ TARGETS = (
         lambda case: isinstance(case, LayerNorm | AddLayerNorm | Modulated | Gated),
     ),
     _of_copy("backward passes", 0.92, lambda case: isinstance(case, Backward)),
+    *(target for name in OP_SUITES for target in _of_op(name)),
     Target(
         "Every GPU cell, vs best peer (or 0.1 µs)",
         [case for case in CASES if not case.host_time],

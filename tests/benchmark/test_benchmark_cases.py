@@ -12,10 +12,13 @@ from benchmarks.inputs import Draw
 from benchmarks.ops import backward
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
+from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import LayerNorm
+from benchmarks.ops.modulate import Modulate, ScaledAdd
 from benchmarks.ops.quantize import Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
-from benchmarks.suites import FORMATS, SUITES
+from benchmarks.ops.rope import RMSNormRope, Rope, Rotating
+from benchmarks.suites import FORMATS, SUITES, gpt_oss_gate
 from benchmarks.timing import plan_rotation
 
 CASES = [case for cases in SUITES.values() for case in cases]
@@ -23,7 +26,9 @@ CASES = [case for cases in SUITES.values() for case in cases]
 
 def shrunk(case):
     if isinstance(case, Backward):
-        return Backward.of(shrunk(case.forward))
+        return type(case).of(shrunk(case.forward))
+    if isinstance(case, Rotating):
+        return replace(case, shape=(2, 5, 3, case.width))
     leading = (3, 4) if len(case.shape) == 3 else (5,)
     return replace(case, shape=(*leading, 256 + case.width % 2), host_time=False)
 
@@ -36,6 +41,17 @@ def run(case, implementation="eager"):
     inputs = case.inputs(Draw("cpu"))
     checker = case.checker(inputs)
     return checker, case.bind(implementation, inputs)()
+
+
+def untouched_in_backward(forward, inputs):
+    """The bytes of inputs that no gradient depends on, and of gradients that pass through."""
+    if isinstance(forward, Rope):
+        return inputs[0].nbytes
+    if isinstance(forward, ScaledAdd):
+        return 2 * inputs[1].nbytes
+    if isinstance(forward, Modulate):
+        return inputs[2].nbytes * (2 if forward.per_token else 1)
+    return 0
 
 
 def test_no_two_cells_share_a_name():
@@ -60,6 +76,12 @@ def test_byte_count_is_each_input_and_output_once(case):
     expected = sum(tensor.nbytes for tensor in tensors)
     if isinstance(case, Backward) and isinstance(case.forward, AddRMSNorm):
         expected -= 2 * case.tensor_bytes  # Only the sum is saved, and its terms share a gradient.
+    if type(case) is WithBackward:
+        expected += case.forward.bytes_moved
+    if type(case) is WithGradient:
+        expected -= case.tensor_bytes  # The incoming gradient is not used.
+    if isinstance(case, Backward):
+        expected -= untouched_in_backward(case.forward, inputs)
     if isinstance(case, Quantize) and case.format.swizzled:
         expected -= (128 - case.rows) * case.width // case.format.block  # padding
     assert case.bytes_moved == expected
@@ -102,6 +124,42 @@ def test_each_gradient_is_checked_over_all_rows(monkeypatch, wrong):
     assert checker(gradients).ok
     gradients[wrong].mul_(1.02)
     assert not checker(gradients).ok
+
+
+@pytest.mark.parametrize(
+    ("forward", "wrong"),
+    [
+        *((Modulate((2, 300, 64)), wrong) for wrong in range(3)),
+        *((RMSNormRope((2, 300, 2, 32), across_heads=True), wrong) for wrong in range(2)),
+    ],
+)
+def test_gradients_of_batched_cases_are_checked_over_all_tokens(monkeypatch, forward, wrong):
+    monkeypatch.setattr(backward, "REFERENCE_CHUNK_ELEMENTS", 128 * 128)
+    checker, gradients = run(Backward.of(forward))
+    assert checker(gradients).ok
+    gradients[wrong].mul_(1.02)
+    assert not checker(gradients).ok
+
+
+@pytest.mark.parametrize(
+    ("case", "mistake"),
+    [
+        (Rope((2, 5, 3, 64)), {"pairing": "adjacent"}),
+        (gpt_oss_gate((5, 256)), {"gate": "first"}),
+        (gpt_oss_gate((5, 256)), {"limit": None}),
+        (gpt_oss_gate((5, 256)), {"alpha": 1.0}),
+        (gpt_oss_gate((5, 256)), {"up_offset": 0.0}),
+    ],
+    ids=str,
+)
+def test_an_option_that_is_ignored_is_not_ok(case, mistake):
+    inputs = case.inputs(Draw("cpu"))
+    assert not case.checker(inputs)(replace(case, **mistake).bind("normkern", inputs)()).ok
+
+
+def test_a_host_cell_with_a_gradient_is_recorded_by_autograd():
+    _, result = run(WithGradient.of(RMSNorm((1, 64))), "normkern")
+    assert result.grad_fn is not None
 
 
 def test_views_are_as_awkward_as_their_names_say():

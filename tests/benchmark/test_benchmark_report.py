@@ -1,5 +1,8 @@
 """From results on disk to the table and the verdicts."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import pytest
 
 from benchmarks import results, targets
@@ -10,9 +13,9 @@ from benchmarks.suites import SUITES
 MACHINE = {"gpu": "Test GPU", "date": "2026-01-01", "versions": {"torch": "2.11.0"}}
 
 
-def write(folder, suite, rows):
+def write(folder, suite, rows, **machine):
     """Stores `rows[i]`, each implementation's time or (status, time), for the suite's cell i."""
-    writer = Writer(folder, MACHINE)
+    writer = Writer(folder, MACHINE | machine)
     for case, row in zip(SUITES[suite], rows):
         for name, entry in row.items():
             status, time = entry if isinstance(entry, tuple) else ("ok", entry)
@@ -41,7 +44,9 @@ def test_the_best_peer_is_the_fastest_one_that_is_right(tmp_path, line):
     assert line("liger missing").endswith("the reason")
 
 
-@pytest.mark.parametrize(("slowest", "verdict"), [(10.2, "0.980 met 8/8"), (10.4, "0.962 MISSED")])
+@pytest.mark.parametrize(
+    ("slowest", "verdict"), [(10.2, "0.980 met Test GPU 8/8"), (10.4, "0.962 MISSED")]
+)
 def test_the_worst_cell_decides_a_target(tmp_path, line, slowest, verdict):
     times = [9.0] * 7 + [slowest]
     write(tmp_path, "layernorm", [{"normkern": time, "liger": 10.0} for time in times])
@@ -83,6 +88,70 @@ def test_a_run_replaces_its_own_suites_only(tmp_path):
         for name, suite in results.read(tmp_path, SUITES).items()
     }
     assert times == {"gb10": [3.0], "qkv": [2.0]}
+
+
+@pytest.mark.parametrize(("ours", "verdict"), [(14.0, "1.40 met"), (16.0, "1.60 MISSED")])
+def test_host_times_are_held_against_the_matching_call_of_pytorch(tmp_path, line, ours, verdict):
+    plain, quantising = {"normkern": 9.0, "pytorch": 10.0}, {"normkern": ours}
+    recorded = {"normkern": 38.0, "pytorch": 20.0}
+    both = {"normkern": 10 * ours, "pytorch": 100.0}
+    write(tmp_path, "host", [plain, {}, {}, quantising, recorded, both])
+    assert f"≤1.50 {verdict}" in line("Host time of rmsnorm_quant")
+    assert "≤2.00 1.90 met" in line("Host time with a gradient")
+    assert f"≤1.50 {verdict}" in line("Host time with the backward")
+
+
+def test_an_op_has_one_bound_for_each_direction(tmp_path, line):
+    write(tmp_path, "rope", [{"normkern": 10.0, "copy": 9.0, "quack": 9.5}] * len(SUITES["rope"]))
+    assert "90.0% MISSED" in line("Large rope, ")
+    assert "90.0% met" in line("Large rope backward")
+    assert "0.950 MISSED" in line("Every rope cell")
+    assert line("Large backward").endswith("not run")
+
+
+def test_a_figure_without_a_target_is_still_reported(tmp_path, line):
+    write(tmp_path, "norms", [{"normkern": 10.0, "copy": 5.0}] * len(SUITES["norms"]))
+    assert "- 50.0% no target" in line("Large LayerNorm into per-row NVFP4")
+
+
+@pytest.fixture
+def merge(tmp_path, monkeypatch):
+    """Merges a run into `tmp_path`, which stands for the committed results."""
+    monkeypatch.setattr("benchmarks.__main__.RESULTS", tmp_path)
+
+    def run(suite, rows, **machine):
+        with TemporaryDirectory() as folder:
+            write(Path(folder), suite, rows, **machine)
+            main(["--merge", folder])
+
+    return run
+
+
+def test_a_merge_replaces_whole_cells_and_keeps_the_run_of_each(tmp_path, merge, line):
+    merge("gb10", [{"normkern": 1.0, "quack": 1.5}] * 2)
+    merge("gb10", [{}, {"normkern": 3.0}, {"normkern": 4.0}], date="2026-02-02")
+    cells = results.read(tmp_path, SUITES)["gb10"].cells.values()
+    assert [(c.time("normkern"), c.time("quack"), c.machine["date"]) for c in cells] == [
+        (1.0, 1.5, "2026-01-01"),
+        (3.0, None, "2026-02-02"),
+        (4.0, None, "2026-02-02"),
+    ]
+    assert line("Test GPU, 2026-01-01") and line("Test GPU, 2026-02-02")
+
+
+def test_a_merge_keeps_each_gpu_in_its_own_folder(tmp_path, merge):
+    merge("gb10", [{"normkern": 1.0}])
+    merge("gb10", [{"normkern": 2.0}], gpu="NVIDIA H200")
+    merge("qkv", [{"normkern": 3.0}], gpu="NVIDIA H200")
+    assert {name: s.gpus for name, s in results.read(tmp_path, SUITES).items()} == {
+        "gb10": ["Test GPU"]
+    }
+    assert list(results.read(tmp_path / "h200", SUITES)) == ["gb10", "qkv"]
+
+
+def test_merging_an_empty_folder_is_an_error(tmp_path):
+    with pytest.raises(SystemExit, match="There are no results"):
+        main(["--merge", str(tmp_path)])
 
 
 def test_flags_choose_the_jobs():

@@ -32,6 +32,13 @@ class DiesWhenTimed(RMSNorm):
         return lambda: results.pop() if results else os._exit(1)
 
 
+class FailedBuild(RMSNorm):
+    built_by_nvcc = ("flashinfer",)
+
+    def flashinfer(self, x, weight):
+        raise RuntimeError(f"nvcc failed at width {self.width}")
+
+
 def hang(device):
     threading.Event().wait()
 
@@ -63,6 +70,15 @@ def test_bad_peers_are_named_and_lose_no_other_result(start_worker):
         [("first", "normkern", "crashes"), *(("second", *item) for item in expected.items())]
     )
     assert all(each.microseconds or each.detail for each in results)
+
+
+def test_a_build_that_fails_is_not_tried_for_each_cell(start_worker):
+    cases = [FailedBuild((1, width)) for width in (64, 128)]
+    jobs = [Job("", case, name) for case in cases for name in ("eager", "flashinfer")]
+    results = []
+    Schedule(jobs, [start_worker()], 120, results.append).run()
+    failure = ("fails", "RuntimeError: nvcc failed at width 64")
+    assert [(each.status, each.detail) for each in results] == [failure] * 2 + [("ok", None)] * 2
 
 
 def test_a_worker_that_hangs_is_replaced(start_worker):
