@@ -181,7 +181,7 @@ SUITES: dict[str, list[Case]] = {
     "rmsnorm_rope": [
         # Qwen3-8B's queries in a fused projection, and Qwen3-1.7B's from their own.
         *(RMSNormRope((1, tokens, 32, 128), layout="qkv") for tokens in (1, 32, 2048)),
-        *trained(RMSNormRope((8, 4096, 32, 128), layout="qkv"), RMSNormRope((4, 2048, 16, 128))),
+        *trained(RMSNormRope((6, 4096, 32, 128), layout="qkv"), RMSNormRope((4, 2048, 16, 128))),
         flux_qk((1, 4608, 24, 128)),
         flux_qk((8, 4608, 24, 128)),
         # OLMo 2 7B in decode, Wan 1.3B and 14B, and LTX-Video.
@@ -194,9 +194,9 @@ SUITES: dict[str, list[Case]] = {
     "act_and_mul": [
         # The experts of gpt-oss, four for each token, and of Qwen3-30B-A3B, eight.
         *(gpt_oss_gate((rows, 2880)) for rows in (4, 128)),
-        *trained(gpt_oss_gate((2048, 2880)), gpt_oss_gate((32768, 2880))),
+        *trained(gpt_oss_gate((2048, 2880)), gpt_oss_gate((24576, 2880))),
         Activation((8, 768)),
-        *trained(Activation((131072, 768))),
+        *trained(Activation((98304, 768))),
         # DeepSeek V4's limit, SDXL's GEGLU, and diffusers' SwiGLU at Mochi's width.
         Activation((49152, 2048), limit=10.0),
         Activation((2048, 5120), activation="gelu", gate="second"),

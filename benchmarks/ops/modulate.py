@@ -1,4 +1,4 @@
-"""Diffusion's modulation and gated residual add, with no norm. Shapes are [batch, tokens, width]."""
+"""Diffusion's modulation and gated add, with no norm. Shapes are [batch, tokens, width]."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
