@@ -1,4 +1,8 @@
-"""Normalises and quantises in one launch, and feeds the result to an FP8 matrix product."""
+"""Normalises and quantises in one launch, and feeds the result to an FP8 matrix product.
+
+The format suits a GB10 too, though it has run only on Hopper. docs/api.md says which GPU takes
+which of the others.
+"""
 
 import torch
 
@@ -10,7 +14,7 @@ x, norm_weight = torch.randn(64, 1024, **like), torch.rand(1024, **like)
 projection = torch.randn(256, 1024, **like) / 32
 
 if x.is_cuda:
-    x_format = weight_format = nk.FP8()  # A scale for each row.
+    x_format = weight_format = nk.FP8()  # Row scales, which PyTorch takes from sm_89 on.
 else:  # On the CPU, PyTorch's product takes only one scale for each tensor.
     x_format = nk.FP8(scale=torch.tensor([8 / 448]))
     weight_format = nk.FP8(scale=projection.abs().max().float().view(1) / 448)

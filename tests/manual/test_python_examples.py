@@ -26,8 +26,8 @@ INLINE = [
 
 def names_for(code, device):
     shapes = {
-        "input residual gate out X": (ROWS, WIDTH),
-        "weight bias W norm_weight": (WIDTH,),
+        "input residual gate out X cos sin": (ROWS, WIDTH),
+        "weight bias W norm_weight input_scale": (WIDTH,),
         "x": (ROWS, WIDTH) if "_scaled_mm" in code else (2, ROWS, WIDTH),
         "scale shift": (2, WIDTH),
         "heads": (ROWS, 4, 64),
@@ -39,6 +39,8 @@ def names_for(code, device):
         for group, shape in shapes.items()
         for name in group.split()
     }
+    if "nk.modulate(input" in code:
+        names["scale"] = names["weight"]
     if "silu_and_mul_quant" in code:
         names["out"] = torch.empty(ROWS, WIDTH // 2, dtype=torch.float8_e4m3fn, device=device)
         names["scale"] = torch.ones(1, device=device)
