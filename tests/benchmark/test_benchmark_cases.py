@@ -18,7 +18,7 @@ from benchmarks.ops.modulate import Modulate, ScaledAdd
 from benchmarks.ops.quantize import Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
 from benchmarks.ops.rope import RMSNormRope, Rope, Rotating
-from benchmarks.suites import FORMATS, SUITES, gpt_oss_gate
+from benchmarks.suites import FORMATS, SUITES, gpt_oss_gate, trained
 from benchmarks.timing import plan_rotation
 
 CASES = [case for cases in SUITES.values() for case in cases]
@@ -179,7 +179,14 @@ def test_buffers_rotate_through_several_times_the_cache(bytes_moved):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("case", [RMSNorm((4096, 4096)), Backward.of(RMSNorm((4096, 4096)))])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *trained(RMSNorm((4096, 4096)), RMSNormRope((2, 64, 8, 128)), Modulate((2, 64, 256))),
+        WithBackward.of(RMSNorm((1, 4096))),
+    ],
+    ids=lambda case: case.label,
+)
 def test_a_graph_replay_gives_the_right_result(case):
     with torch.cuda.stream(torch.cuda.Stream()):
         assert measure.check(measure.Job("", case, "normkern"), "cuda").accuracy.ok
