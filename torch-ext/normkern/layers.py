@@ -9,13 +9,22 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ._options import CENTERED, GATES, STEPWISE, choose
-from .activations import silu_and_mul
-from .patching.calls import run_norm
-from .patching.plans import Plan
-from .patching.rounding import rounding_of
+from ._operators.checks import choose
+from ._probe.isolation import Skip, is_traced
+from ._probe.layer_rounding import rounds_stepwise
+from ._probe.rotary_calls import rotary_call
+from .ops import layernorm, rmsnorm
+from .ops.activation import silu_and_mul
+from .ops.norm.options import GATES, KEEPS_LAYOUT, STEPWISE, dtype_flags
 
-__all__ = ["LayerNorm", "RMSNorm", "RMSNormGated", "RMSNormZeroCentered", "SiluAndMul"]
+__all__ = [
+    "ApplyRotary",
+    "LayerNorm",
+    "RMSNorm",
+    "RMSNormGated",
+    "RMSNormZeroCentered",
+    "SiluAndMul",
+]
 
 _GATES = {**GATES, "swish": GATES["silu"]}
 
@@ -30,12 +39,10 @@ class RMSNorm(nn.Module):
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        weight, dtype = self.weight, hidden_states.dtype
-        flags = rounding_of(type(self), False)
-        if flags & STEPWISE and weight.dtype != dtype:
-            dtype = torch.promote_types(dtype, weight.dtype)
-        plan = Plan(self.variance_epsilon, 0.0, flags, dtype, keeps_layout=True)
-        return run_norm(plan, hidden_states, weight, None, None)
+        weight, eps, flags = self.weight, self.variance_epsilon, KEEPS_LAYOUT
+        if rounds_stepwise(type(self), False):
+            flags |= STEPWISE | dtype_flags(torch.promote_types(hidden_states.dtype, weight.dtype))
+        return rmsnorm.operators.norm(hidden_states, weight, None, None, eps, 0.0, flags)
 
 
 class RMSNormZeroCentered(nn.Module):
@@ -48,8 +55,7 @@ class RMSNormZeroCentered(nn.Module):
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        plan = Plan(self.eps, 1.0, 0, x.dtype, keeps_layout=True)
-        return run_norm(plan, x, self.weight, None, None)
+        return rmsnorm.operators.norm(x, self.weight, None, None, self.eps, 1.0, KEEPS_LAYOUT)
 
 
 class RMSNormGated(nn.Module):
@@ -64,9 +70,9 @@ class RMSNormGated(nn.Module):
 
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         flags = choose("activation", getattr(self, "activation", "silu"), _GATES)
-        flags |= rounding_of(type(self), True)
-        plan = Plan(self.variance_epsilon, 0.0, flags, hidden_states.dtype, keeps_layout=True)
-        return run_norm(plan, hidden_states, self.weight, None, gate)
+        flags |= KEEPS_LAYOUT | STEPWISE * rounds_stepwise(type(self), True)
+        packed = (self.variance_epsilon, 0.0, flags)
+        return rmsnorm.operators.norm(hidden_states, self.weight, None, gate, *packed)
 
 
 class LayerNorm(nn.Module):
@@ -85,12 +91,12 @@ class LayerNorm(nn.Module):
         if input.shape[-len(shape) :] != shape:
             raise ValueError(f"input must end in the shape {list(shape)}, not {list(input.shape)}")
         widened = input.is_cuda and torch.is_autocast_enabled("cuda")
-        dtype = torch.float32 if widened else input.dtype
-        plan = Plan(self.eps, 0.0, CENTERED, dtype, keeps_layout=False)
+        packed = (self.eps, 0.0, dtype_flags(torch.float32 if widened else None))
         if len(shape) == 1:
-            return run_norm(plan, input, self.weight, self.bias, None)
+            return layernorm.operators.norm(input, self.weight, self.bias, None, *packed)
         weight, bias = (None if p is None else p.flatten() for p in (self.weight, self.bias))
-        return run_norm(plan, input.flatten(-len(shape)), weight, bias, None).view(input.shape)
+        rows = input.flatten(-len(shape))
+        return layernorm.operators.norm(rows, weight, bias, None, *packed).view(input.shape)
 
 
 class SiluAndMul(nn.Module):
@@ -101,3 +107,28 @@ class SiluAndMul(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return silu_and_mul(x)
+
+
+class ApplyRotary(nn.Module):
+    """For transformers' `rotary_pos_emb`, a name that functions of several kinds share.
+
+    It probes the function that it replaces. If the kernel cannot give that one's bits, or a
+    compiler is tracing, the function itself runs.
+    """
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        cls = type(self)
+        if cls.forward is ApplyRotary.forward:
+            raise ValueError("ApplyRotary has no function to replace here; call `rope` instead")
+        args = (q, k, cos, sin, unsqueeze_dim)
+        tensors: list[Tensor] = []
+        call = None if is_traced() else rotary_call(cls, args, {}, tensors)
+        if call is None or isinstance(call, Skip) or len(call.recipes) != 2:
+            return cls.forward(self, *args)
+        q, k = (r.run(x, *r.tables(tensors)) for r, x in zip(call.recipes, (q, k)))
+        return q, k

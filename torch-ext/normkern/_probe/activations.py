@@ -23,16 +23,19 @@ _UNKNOWN = "its activation is not SiLU or GELU"
 
 class Activation:
     def __init__(self, name: str, run_stock: Callable[[Tensor], Tensor]) -> None:
-        self.name, self.run_stock = name, run_stock
+        self.name, self._run_stock = name, run_stock
         self.packed = Gating(name).pack()
         self._keeps_dtype: dict[tuple[Any, ...], bool] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._run_stock(x)
 
     def keeps_dtype(self, device: torch.device, autocast: MaybeDtype, dtype: torch.dtype) -> bool:
         """Autocast widens some of the steps from which an activation can be written."""
 
         def probe() -> bool:
             with autocast_to(device, autocast):
-                return self.run_stock(torch.ones(2, 8, dtype=dtype, device=device)).dtype == dtype
+                return self(torch.ones(2, 8, dtype=dtype, device=device)).dtype == dtype
 
         key = (device, autocast, dtype)
         if key not in self._keeps_dtype and can_probe(device):

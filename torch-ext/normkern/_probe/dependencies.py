@@ -128,6 +128,10 @@ def _origin(value: Any) -> str:
     return (value if isinstance(value, (FunctionType, type)) else type(value)).__module__ or ""
 
 
+def is_from_torch(value: Any) -> bool:
+    return _is_torch(_origin(value))
+
+
 def _is_torch(origin: str) -> bool:
     return origin.partition(".")[0] == "torch"
 

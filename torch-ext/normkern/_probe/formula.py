@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,8 +29,9 @@ class Formula:
         weight, bias = self.parameters(tensors)
         return formulas.norm(x, weight, bias, gate, self.options, torch.float32)
 
-    def parameters(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
-        return tensors.get(self.weight or ""), tensors.get(self.bias or "")
+    def parameters(self, by_name: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The entries for the weight and the bias, or None for one that it lacks."""
+        return by_name.get(self.weight or ""), by_name.get(self.bias or "")
 
     def row_magnitudes(self, dtype: torch.dtype) -> tuple[float, ...]:
         """Magnitudes of sample rows that show where eps enters, and whether squares overflow fp16."""

@@ -102,6 +102,7 @@ class NormRecipe:
         self.norm, self.call, self.options = norm, call, options
         # The module adds the offset in the weight's own dtype, a rounding that the kernels lack.
         self.rounds_offset = rounds_offset
+        self.dtype = options.out_dtype or call.input
         self.operators = (layernorm if options.centered else rmsnorm).operators
         self._packed = (options._replace(weight_offset=0.0) if rounds_offset else options).pack()
         self._variants: dict[tuple[Any, ...], Packed] = {}
@@ -117,15 +118,17 @@ class NormRecipe:
         return x.stride(-1) == 1 and len(strides(x)) <= 4 and (x.dim() < 4 or x.stride(1) != 1)
 
     def run(self, x: Tensor, weight: Any, bias: Any, gate: Tensor | None) -> Tensor:
-        if self.rounds_offset:
-            weight = weight + self.options.weight_offset
-        return self.operators.norm(x, weight, bias, gate, *self._packed)
+        return self.operators.norm(x, self.factor(weight), bias, gate, *self._packed)
+
+    def factor(self, weight: Any) -> Any:
+        """The weight as the operators take it."""
+        return weight + self.options.weight_offset if self.rounds_offset else weight
 
     def pack(self, stepwise: bool, dtype: MaybeDtype, offset: float | None = None) -> Packed:
         """Its options as part of a fusion, which may round and offset in a way of its own."""
         key = (stepwise, dtype, offset)
         if key not in self._variants:
-            offset = self.options.weight_offset if offset is None else offset
+            offset = self._packed[1] if offset is None else offset
             self._variants[key] = self.options._replace(
                 stepwise=stepwise, out_dtype=dtype, weight_offset=offset, keeps_layout=False
             ).pack()

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, Callable, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from .._operators.checks import PLAIN_TENSORS
+from ..ops.rope.operators import rope
 from ..ops.rope.options import Packed
 from . import rotations
 from .dependencies import SCALARS, Dependencies, is_plain
 from .isolation import Skip, autocast_dtype, can_probe, isolated
+from .samples import is_addressable
 from .standin import has_hooks, is_bare
 
 _TENSOR = object()  # A tensor's place among the arguments.
@@ -37,6 +37,9 @@ class RotaryRecipe(NamedTuple):
         sin = turn.sin.of(tensors[turn.sin.position], shape)
         return turn.tables(cos, sin, tensors[turn.position].dtype)
 
+    def run(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rope(x.float() if self.turn.widens_input else x, cos, sin, *self.packed)
+
 
 class RotaryCall(NamedTuple):
     recipes: tuple[RotaryRecipe, ...]
@@ -51,7 +54,10 @@ _by_outlines: dict[Any, dict[tuple[Any, ...], tuple[rotations.Rotary | Skip, Dep
 def rotary_call(
     callee: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any]
 ) -> RotaryCall | Skip:
-    """How `rope` gives `callee(*args, **kwargs)`. Appends the call's tensors to `tensors`."""
+    """How `rope` gives `callee(*args, **kwargs)`. Appends the call's tensors to `tensors`.
+
+    The class of a module stands for its own forward, whatever has replaced that in an instance.
+    """
     try:
         identity = _identity(callee)
         form = (_form((*args, *kwargs.values()), tensors), *kwargs)
@@ -88,6 +94,8 @@ def _identity(callee: Any) -> Any:
     # The Hub's decorator turns a function into a module without state.
     if isinstance(callee, nn.Module) and is_bare(callee):
         return type(callee)
+    if isinstance(callee, type) and issubclass(callee, nn.Module):
+        return callee
     raise Skip("it has hooks" if _is_hooked(callee) else "it is not a function without state")
 
 
@@ -100,7 +108,7 @@ def _form(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
     form: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in PLAIN_TENSORS and is_addressable(value):
+        if is_addressable(value):
             tensors.append(value)
             form.append(_TENSOR)
         elif kind is tuple or kind is list:
@@ -110,11 +118,6 @@ def _form(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
         else:
             raise Skip(f"the kernel does not take such a {kind.__name__} as its argument")
     return tuple(form)
-
-
-def is_addressable(x: Tensor) -> bool:
-    """Whether it has rows in memory that the operators can reach."""
-    return (x.is_cuda or x.is_cpu) and x.layout is torch.strided and not x.is_nested and x.ndim > 0
 
 
 def _filled(form: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
@@ -161,10 +164,11 @@ def _table_facts(recipe: RotaryRecipe, tensors: Sequence[Any]) -> tuple[Any, ...
 def _probe(callee: Any, dependencies: Dependencies, setting: Any, outlines: Any) -> rotations.Rotary:
     (form, *names), device, autocast = setting
     function: Callable[..., Any] = callee
-    if isinstance(callee, nn.Module):
+    if isinstance(callee, (nn.Module, type)):
+        cls: Any = callee if isinstance(callee, type) else type(callee)
         # With nothing for self, a module that does read its state fails the probe.
-        function = type(callee).forward.__get__(object())
-        dependencies.add(type(callee), {"forward"})
+        function = cls.forward.__get__(object())
+        dependencies.add(cls, {"forward"})
     dependencies.add(function)
 
     def call(tensors: list[Tensor]) -> Any:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._operators.checks import PLAIN_TENSORS
 
 # The right rounding order reproduces over 99.7% of 16-bit results, and a wrong one about 75%.
 ENOUGH = 0.98
@@ -56,6 +59,17 @@ def agreement(actual: Tensor, expected: Tensor) -> float:
 def strides(tensor: Tensor) -> list[int]:
     """Those that matter: a dimension of one element may have any."""
     return [stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1]
+
+
+def is_addressable(x: Any) -> bool:
+    """Whether it is a plain tensor with rows in memory that the operators can reach."""
+    return (
+        type(x) in PLAIN_TENSORS
+        and (x.is_cuda or x.is_cpu)
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.ndim > 0
+    )
 
 
 def is_row_major(x: Tensor) -> bool:

@@ -1,12 +1,10 @@
 """Puts the kernels into a model that knows nothing of them.
 
-model        walks the model and decides for each module
-recognition  which formula a norm computes            } by running the module's own forward
-plans        how it rounds, for each mix of dtypes    } on a `standin`, inside the `sandbox`
-activations  which activation a module computes       }
-rewriting    finds fusable expressions in a forward's `source`
-norms, fusions   what then runs on every call, through `calls` or the `shortcut`
-slots        swaps a module's forward, and swaps it back
+model         walks the model and decides for each module
+norms, gates  replace a whole method, which a probe has recognised
+rewrite/      finds the patterns of `rules/` in a forward's source, and builds a new forward
+run/          what that forward calls: it puts steps off, and fuses them when their value is needed
+slots         swaps a module's method, and swaps it back
 """
 
 from .model import patch, patch_rmsnorm, unpatch

@@ -4,46 +4,55 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Callable
+from contextlib import contextmanager
+from typing import Any
 
-import torch
 from torch import nn
 
-from .._options import CENTERED
-from . import slots
-from .activations import FUNCTIONS, of_function, recognise_activation
-from .norms import Norm
-from .report import Report, Skip, Unrelated
-from .rewriting import Callee, NormChild, Refusal, rewrite
-from .standin import Verdicts
-
-Replacement = tuple[Callable[..., Any], str]
+from .._probe.gates import gate_of
+from .._probe.isolation import Skip, Unrelated
+from .._probe.norms import could_be_norm, norm_of
+from .._probe.standin import parameter_shapes
+from . import gates, norms, slots
+from .report import Report
+from .rewrite import rewritten
 
 # Names only decide which of the modules left alone a reader would look for in the report.
 _NORM_NAME = re.compile(r"norm(?!al)", re.IGNORECASE)
 
 
 def patch(model: Any) -> Report:
-    """Makes the norms, gated MLPs and AdaLayerNorms of `model` run the kernels, in place.
+    """Makes the steps between the matrix products of `model` run the kernels, in place.
 
     `model` is a module, or a pipeline whose `components` include modules. Parameters and state
-    dicts stay as they are, and a call that the kernels do not take runs the original forward.
+    dicts stay as they are, and a call that the kernels do not take runs as it is written.
     """
-    return _Patcher(rms_only=False).patch(model)
+    entries = _entries(model)
+    # A block's forward is rewritten around the norms that are patched by then.
+    for entry in entries:
+        _patch_norm(entry, rms_only=False)
+    for entry in entries:
+        if not entry.patched:
+            _patch_gates(entry)
+            _patch_forward(entry)
+    return _report(entries)
 
 
 def patch_rmsnorm(model: Any) -> Report:
     """`patch`, for the RMS norms alone."""
-    return _Patcher(rms_only=True).patch(model)
+    entries = _entries(model)
+    for entry in entries:
+        _patch_norm(entry, rms_only=True)
+    return _report(entries)
 
 
 def unpatch(model: Any) -> None:
-    """Gives every module its original forward back."""
-    for _, module in _named_modules(model):
+    """Gives every module its original methods back."""
+    for _, module in named_modules(model):
         slots.remove(module)
 
 
-def _named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(model, nn.Module):
         yield from model.named_modules()
         return
@@ -55,80 +64,81 @@ def _named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
             yield from component.named_modules(prefix=name)
 
 
+class _Entry:
+    """A module, and what the report will say of it."""
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name, self.module = name, module
+        self.patched: list[str] = []
+        self.skipped: list[str] = []
+
+    @contextmanager
+    def attempt(self, is_expected: bool = False) -> Iterator[None]:
+        """Ends at a `Skip`, which is reported unless the module was merely something else."""
+        try:
+            yield
+        except Skip as skip:
+            if is_expected or not isinstance(skip, Unrelated):
+                self.skipped.append(str(skip))
+
+
+def _entries(model: Any) -> list[_Entry]:
+    # A TorchScript module runs no Python that we could replace.
+    return [_Entry(*pair) for pair in named_modules(model) if "_c" not in vars(pair[1])]
+
+
+def _report(entries: list[_Entry]) -> Report:
+    report = Report()
+    for entry in entries:
+        if entry.patched:
+            report.patched[entry.name] = "; ".join(dict.fromkeys(entry.patched))
+            report.follow(entry.name, slots.notes(entry.module).fallbacks)
+        if entry.skipped:
+            reasons = "; ".join(dict.fromkeys(entry.skipped))
+            report.skipped[entry.name] = f"{type(entry.module).__name__}: {reasons}"
+    return report
+
+
+def _patch_norm(entry: _Entry, rms_only: bool) -> None:
+    module = entry.module
+    is_named_so = _is_innermost_norm_by_name(module)
+    with entry.attempt(is_expected=is_named_so):
+        if module._modules and not is_named_so:
+            return
+        if not could_be_norm(parameter_shapes(module).values()):
+            raise Unrelated("its parameters are not those of a norm")
+        norm = norm_of(module, while_running=False)
+        if isinstance(norm, Skip):
+            raise type(norm)(*norm.args)
+        if rms_only and norm.formula.options.centered:
+            raise Skip("it is a LayerNorm, which patch_rmsnorm leaves alone")
+        description = norms.describe(norm, module)
+        slots.install(module, "forward", norms.forward)
+        entry.patched.append(description)
+        for name in norms.unknown_arguments(norm, module):
+            entry.skipped.append(f"a call that passes `{name}` runs as written")
+
+
+def _patch_gates(entry: _Entry) -> None:
+    for name in gates.methods(type(entry.module)):
+        with entry.attempt(is_expected=True):
+            gate = gate_of(entry.module, name, while_running=False)
+            if isinstance(gate, Skip):
+                raise Skip(f"{name} runs as written, as {gate}")
+            slots.install(entry.module, name, gates.replacement(name))
+            entry.patched.append(str(gate))
+
+
+def _patch_forward(entry: _Entry) -> None:
+    with entry.attempt():
+        rewrite = rewritten(type(entry.module).forward, (entry.module,))
+        entry.skipped += rewrite.refusals
+        if rewrite.function is not None:
+            slots.install(entry.module, "forward", rewrite.function)
+            entry.patched += [f"fused {label}" for label in rewrite.labels]
+
+
 def _is_innermost_norm_by_name(module: nn.Module) -> bool:
     if not _NORM_NAME.search(type(module).__name__):
         return False
     return not any(_NORM_NAME.search(type(m).__name__) for m in module.modules() if m is not module)
-
-
-class _Patcher:
-    def __init__(self, rms_only: bool) -> None:
-        self._rms_only = rms_only
-        self._norm = Verdicts(Norm)
-        self._activation = Verdicts(recognise_activation)
-        self._rewrites: dict[object, Replacement | Skip] = {}
-
-    def patch(self, model: Any) -> Report:
-        report = Report()
-        for name, module in list(_named_modules(model)):
-            try:
-                forward, description = self._replacement(module)
-                slots.install(module, forward, description)
-                report.patched[name] = description
-            except Skip as skip:
-                if not isinstance(skip, Unrelated) or _is_innermost_norm_by_name(module):
-                    report.skipped[name] = f"{type(module).__name__}: {skip}"
-        return report
-
-    def _replacement(self, module: nn.Module) -> Replacement:
-        if isinstance(module, torch.jit.ScriptModule):
-            raise Unrelated("it is TorchScript")
-        if module._modules:
-            if self._rms_only:
-                raise Unrelated("it has child modules")
-            return self._fused(module)
-        norm = self._norm(module)
-        if self._rms_only and norm.formula.flags & CENTERED:
-            raise Skip("it is a LayerNorm, which patch_rmsnorm leaves alone")
-        return norm.make_forward(), norm.describe(module)
-
-    def _fused(self, module: nn.Module) -> Replacement:
-        forward = type(module).forward
-        names = getattr(getattr(forward, "__code__", None), "co_names", ())
-        found = ((name, self._callee(module, name)) for name in names)
-        callees = {name: callee for name, callee in found if callee is not None}
-        if not callees and not any(known.name in names for known in FUNCTIONS):
-            raise Unrelated("it has child modules, and nothing to fuse around them")
-        children = [n for n in names if n in module._modules and not hasattr(type(module), n)]
-        key = (forward, *callees.items(), *children)
-        if key not in self._rewrites:
-            try:
-                self._rewrites[key] = rewrite(forward, callees, children)
-            except Skip as skip:
-                self._rewrites[key] = skip
-        result = self._rewrites[key]
-        if isinstance(result, Skip):
-            raise type(result)(*result.args)
-        return result
-
-    def _callee(self, module: nn.Module, name: str) -> Callee | None:
-        """What `module.<name>` computes, if it is something that a kernel could absorb."""
-        child = module._modules.get(name)
-        if child is None:
-            return of_function(vars(module).get(name))
-        if child._modules or isinstance(child, torch.jit.ScriptModule) or slots.is_replaced(child):
-            return None
-        try:
-            return self._activation(child)
-        except Unrelated:
-            pass
-        except Skip as skip:
-            return Refusal(is_norm=False, reason=str(skip))
-        try:
-            norm = self._norm(child)
-            norm.describe(child)
-        except Skip:
-            return None
-        if norm.formula.weight or norm.formula.bias:
-            return Refusal(is_norm=True, reason="it modulates a norm that has a weight of its own")
-        return NormChild(norm, type(child))

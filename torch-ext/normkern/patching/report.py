@@ -6,23 +6,29 @@ import re
 from dataclasses import dataclass, field
 
 
-class Skip(Exception):
-    """The module stays as it is. The message is the reason that the report gives."""
-
-
-class Unrelated(Skip):
-    """Not shown to be a norm at all, like most modules. Reported only if it is named like one."""
-
-
 @dataclass(repr=False)
 class Report:
-    """Maps a module's name to what it now runs, or to why it was left alone."""
+    """Maps a module's name to what it now runs, or to what was left alone and why.
+
+    A module of which only a part is patched is in both dictionaries.
+    """
 
     patched: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    _reasons: dict[str, set[str]] = field(default_factory=dict, compare=False)
+
+    def follow(self, name: str, reasons: set[str]) -> None:
+        """`reasons` is the set to which that module's calls will add."""
+        self._reasons[name] = reasons
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """The patched modules that have since run something as it is written, and why."""
+        return {name: "; ".join(sorted(why)) for name, why in self._reasons.items() if why}
 
     def __repr__(self) -> str:
         rows = [*_rows("patched", self.patched), *_rows("skipped", self.skipped)]
+        rows += _rows("unfused", self.fallbacks)
         width = max((len(names) for _, _, names, _ in rows), default=0)
         lines = [f"normkern patched {len(self.patched)} modules and skipped {len(self.skipped)}"]
         lines += [f"{state} {n:4}  {names:{width}}  {text}" for state, n, names, text in rows]

@@ -1,90 +1,160 @@
-"""Swaps a module's forward.
-
-The new one is a bound method of a function that holds no module. `copy.deepcopy` binds such a
-method to the copy, and `pickle` stores it by name, so a saved model loads as the stock one.
-"""
+"""Swaps a method of one module, and leaves its class as it is."""
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
 
 from torch import nn
-from torch.nn.modules import module as every_module
 
-from .report import Skip
+from .._probe.isolation import Skip, is_traced, never_compiled_alone
+from .bound import Bound
 
-# A module attribute that our forwards check. It turns off those that another library has wrapped.
-ACTIVE = "_normkern_active"
+Method = Callable[..., Any]
+
+# The attribute that holds a patched module's `Notes`. Without it our methods run the stock code,
+# which is how `unpatch` reaches those that another library has wrapped.
+NOTES = "_normkern_active"
 # A function attribute, which `functools.update_wrapper` also copies to such wrappers.
-_DESCRIPTION = "_normkern_description"
-# Where accelerate's hooks keep the forward that they call.
-_HOOKED = "_old_forward"
+_RUNS = "_normkern_runs"
 
 
-def install(module: nn.Module, forward: Callable[..., Any], description: str) -> None:
-    slot = _slot(module)
+class Notes:
+    """What a patched module learns while it runs. A copy starts afresh."""
+
+    def __init__(self) -> None:
+        self.fallbacks: set[str] = set()
+        self.processors: dict[Any, Method | None] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
+        return Notes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()
+
+
+def notes(module: nn.Module) -> Notes:
+    found = module.__dict__.get(NOTES)
+    return found if type(found) is Notes else Notes()
+
+
+def note(module: nn.Module, reason: object) -> None:
+    """Tells the report why a call ran as it is written."""
+    notes(module).fallbacks.add(str(reason))
+
+
+def install(module: nn.Module, name: str, replacement: Method) -> None:
+    """`replacement` takes the module and the arguments of its method `name`."""
+    stock, state = inspect.getattr_static(type(module), name), vars(module)
+    if not inspect.isfunction(stock):
+        raise Skip(f"its {name} is not an ordinary method")
+    slot = next((s for s in _slots(module, name) if _is_replaceable(module, stock, *s)), None)
     if slot is not None:
-        functools.update_wrapper(forward, type(module).forward)
-        forward.__name__ = "forward"
-        setattr(forward, _DESCRIPTION, description)
-        vars(module)[slot] = MethodType(forward, module)
-    elif getattr(module.forward, _DESCRIPTION, None) != description:
-        raise Skip("something else has replaced its forward")
-    vars(module)[ACTIVE] = True
+        holder, key = slot
+        holder[key] = Bound(_guarded(stock, replacement, name), module, name)
+    elif getattr(state[name], _RUNS, None) is not replacement:
+        raise Skip(f"something else has replaced its {name}")
+    state[NOTES] = notes(module)
+    for copier in (__getstate__, _replicate_for_data_parallel):
+        state[copier.__name__] = Bound(copier, module, copier.__name__)
 
 
 def remove(module: nn.Module) -> None:
     state = vars(module)
-    state.pop(ACTIVE, None)
-    if _is_ours(state.get("forward")):
-        del state["forward"]
-    if _is_ours(state.get(_HOOKED)):
-        state[_HOOKED] = MethodType(type(module).forward, module)
+    for key in _our_keys(state):
+        del state[key]
+    for holder, key in _slots(module, "forward"):
+        if type(holder.get(key)) is Bound:
+            holder[key] = MethodType(type(module).forward, module)
 
 
-def is_replaced(module: nn.Module) -> bool:
-    """Whether the module runs something other than its class's forward, or our version of it."""
-    return _slot(module) is None and not hasattr(module.forward, _DESCRIPTION)
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether a call would run the module's forward and nothing else, so it can be fused away."""
+def runs(module: nn.Module, replacement: Method) -> bool:
+    """Whether its forward is `replacement`, with no other library's wrapper around it."""
     state = module.__dict__
-    return not (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or ("forward" in state and not _is_own(module, module.forward))
-    )
+    forward = state.get("forward")
+    return type(forward) is Bound and forward.__func__.__dict__[_RUNS] is replacement
 
 
-def _slot(module: nn.Module) -> str | None:
-    """The attribute that holds the class's forward, or ours."""
+def _slots(module: nn.Module, name: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the method may be: in the module, or where a library's hook has moved it."""
     state = vars(module)
-    if "forward" not in state or _is_own(module, state["forward"]):
-        return "forward"
-    if "_hf_hook" in state and _is_own(module, state.get(_HOOKED)):
-        return _HOOKED
-    return None
+    yield state, name
+    if name == "forward":
+        if "_old_forward" in state:  # accelerate
+            yield state, "_old_forward"
+        for reference in getattr(state.get("_diffusers_hook"), "_fn_refs", ()):
+            for key in ("forward", "original_forward"):
+                yield vars(reference), key
 
 
-def _is_own(module: nn.Module, method: Any) -> bool:
-    return isinstance(method, MethodType) and (
-        method.__func__ is type(module).forward or _is_ours(method)
-    )
+def _is_replaceable(module: nn.Module, stock: Method, holder: dict[str, Any], key: str) -> bool:
+    return key not in holder or type(holder[key]) is Bound or holder[key] == stock.__get__(module)
 
 
-def _is_ours(method: Any) -> bool:
-    # A wrapper of ours has the description too, but is not directly around the stock forward.
-    return (
-        isinstance(method, MethodType)
-        and hasattr(method.__func__, _DESCRIPTION)
-        and not hasattr(method.__func__.__wrapped__, _DESCRIPTION)  # type: ignore[attr-defined]
-    )
+@functools.cache
+def _guarded(stock: Any, replacement: Method, name: str) -> Method:
+    """One function for all the layers of a kind, so that they can share a compiled graph."""
+    innermost = inspect.unwrap(stock)
+    code = getattr(innermost, "__code__", None)
+    is_torchs = stock.__module__.startswith("torch.")
+
+    @never_compiled_alone
+    @functools.wraps(stock)
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        current = getattr(type(module), name)
+        if is_traced():
+            if is_torchs:
+                return _compiled_alone(current, module, *args, **kwargs)
+        elif current is stock and getattr(innermost, "__code__", None) is code:
+            if NOTES in module.__dict__:
+                return replacement(module, *args, **kwargs)
+        else:
+            note(module, f"its class's {name} has changed")
+        return current(module, *args, **kwargs)
+
+    setattr(method, _RUNS, replacement)
+    return method
+
+
+def _compiled_alone(function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.compile` starts no graph inside PyTorch's own modules, so it starts one here."""
+    return function(*args, **kwargs)
+
+
+def _our_keys(state: dict[str, Any]) -> list[str]:
+    ours = (key for key, value in state.items() if type(value) is Bound or key == NOTES)
+    return [key for key in ours if key != "_old_forward"]
+
+
+def __getstate__(module: nn.Module) -> Any:  # noqa: N807
+    state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
+    return _StockState(state) if type(state) is dict else state
+
+
+class _StockState(dict[str, Any]):
+    """A pickle or a shallow copy gets the stock module's state, and a deep copy gets all of it.
+
+    The methods in a shallow copy would still be bound to the original, and use its weights.
+    """
+
+    def __init__(self, whole: dict[str, Any]) -> None:
+        ours = _our_keys(whole)
+        super().__init__((key, value) for key, value in whole.items() if key not in ours)
+        self._whole = whole
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self._whole, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)  # type: ignore[no-untyped-call]
+    state = vars(replica)
+    state.update({key: value.to(replica) for key, value in state.items() if type(value) is Bound})
+    return replica

@@ -1,0 +1,115 @@
+"""Turns a function into its syntax tree, and an edited tree back into a function."""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import bisect
+import dis
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from types import CellType, CodeType, FunctionType
+from typing import Any, cast
+
+from ..._probe.isolation import Skip
+
+# Python picks among these by what the rest of the file imports, to the same effect.
+_PADDING = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
+_SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR", "CALL_METHOD": "CALL_FUNCTION"}
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_READS_ITS_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+
+
+def parse(function: FunctionType) -> ast.FunctionDef:
+    """A new tree. Raises `Skip` unless it is certainly that of the code which runs."""
+    code = function.__code__
+    lines = _checked_source(code, code.co_filename)
+    if isinstance(lines, str):
+        raise Skip(lines.format(function.__name__))
+    return _parse(*lines)
+
+
+def build(tree: ast.FunctionDef, original: FunctionType, helpers: Mapping[str, Any]) -> FunctionType:
+    """`original` with the body of `tree`, which may use `helpers` by their names."""
+    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or ()))
+    cells.update((name, CellType(helper)) for name, helper in helpers.items())
+    code = _compile(tree, original.__code__, cells)
+    return _copy(original, code, [cells[name] for name in code.co_freevars])
+
+
+def layers(function: Any) -> list[Any]:
+    """The wrappers that decorators have made, the outermost first, and then the function itself."""
+    found = [function]
+    inspect.unwrap(function, stop=lambda wrapper: found.append(wrapper.__wrapped__))
+    return found
+
+
+def rewrap(wrapper: Any, inner: FunctionType) -> FunctionType:
+    """A copy of a decorator's wrapper, which calls `inner` in place of what it wraps."""
+    cells = list(getattr(wrapper, "__closure__", None) or ())
+    wrapping = [index for index, cell in enumerate(cells) if cell == CellType(wrapper.__wrapped__)]
+    if not (inspect.isfunction(wrapper) and wrapping):
+        raise Skip(f"its {inner.__name__} has a decorator that cannot be copied")
+    for index in wrapping:
+        cells[index] = CellType(inner)
+    return _copy(wrapper, wrapper.__code__, cells)
+
+
+def _copy(original: FunctionType, code: CodeType, cells: list[CellType]) -> FunctionType:
+    function = FunctionType(code, original.__globals__, None, original.__defaults__, tuple(cells))
+    function.__kwdefaults__ = original.__kwdefaults__
+    functools.update_wrapper(function, original)
+    return function
+
+
+@functools.cache
+def _checked_source(code: CodeType, _filename: str) -> tuple[list[str], int] | str:
+    """The lines and the number of the first, or why not. Code objects compare without the file."""
+    if code.co_flags & _SUSPENDS or _READS_ITS_FRAME.intersection(code.co_names):
+        return "its {} is a generator, or inspects its own variables"
+    try:
+        lines = inspect.getsourcelines(code)
+        compiled = _compile(_parse(*lines), code, code.co_freevars)
+    except (OSError, SyntaxError, StopIteration):
+        return "the source of its {} is not available"
+    if _instructions(compiled) != _instructions(code):
+        return "the source of its {} is not the code that runs"
+    return lines
+
+
+def _parse(lines: list[str], first: int) -> ast.FunctionDef:
+    # Dedenting would change any string that spans lines.
+    indented = lines[0][0].isspace()
+    tree = ast.parse("if True:\n" * indented + "".join(lines))
+    ast.increment_lineno(tree, first - 1 - indented)
+    return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+
+
+def _compile(tree: ast.FunctionDef, original: CodeType, free_names: Iterable[str]) -> CodeType:
+    module = ast.parse(f"def scope({', '.join(free_names)}): pass")
+    scope = cast(ast.FunctionDef, module.body[0])
+    scope.body = [tree]
+    if tree.name not in free_names:  # It would otherwise hide a global of the same name.
+        scope.body.insert(0, ast.Global([tree.name]))
+    flags = original.co_flags & __future__.annotations.compiler_flag
+    code = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags, True)
+    for name in ("scope", tree.name):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+    return code
+
+
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    offsets = [step.offset for step in steps]
+
+    def operand(step: dis.Instruction) -> Any:
+        if isinstance(step.argval, CodeType):
+            return _instructions(step.argval)
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            return bisect.bisect_left(offsets, step.argval)
+        # Up to Python 3.10, a nested function's qualified name is a constant of the outer one.
+        return None if isinstance(step.argval, str) and "<locals>" in step.argval else step.argval
+
+    return [(_SYNONYMS.get(step.opname, step.opname), operand(step)) for step in steps]

@@ -1,0 +1,99 @@
+"""Questions about a syntax tree that need nothing but the tree."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, *COMPREHENSIONS)
+
+
+def captured_names(function: ast.FunctionDef) -> set[str]:
+    """Those that other code can read, or that change in the middle of an expression."""
+    names: set[str] = set()
+    for node in (node for statement in function.body for node in ast.walk(statement)):
+        if isinstance(node, (ast.Global, ast.Nonlocal)):
+            names.update(node.names)
+        elif isinstance(node, ast.NamedExpr):
+            names.add(node.target.id)
+        elif isinstance(node, SCOPES):
+            names |= _outer_names(node)
+    return names
+
+
+def _outer_names(scope: ast.AST) -> set[str]:
+    names = {node.id for node in ast.walk(scope) if isinstance(node, ast.Name)}
+    if not isinstance(scope, (ast.FunctionDef, ast.Lambda)):
+        return names
+    header = [scope.args, *getattr(scope, "decorator_list", ())]
+    in_header = {n.id for part in header for n in ast.walk(part) if isinstance(n, ast.Name)}
+    return names - {argument.arg for argument in scope.args.args} | in_header
+
+
+def blocks(node: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements that run as part of this one."""
+    if isinstance(node, SCOPES):
+        return []
+    clauses = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    found = (getattr(c, field, None) for c in clauses for field in ("body", "orelse", "finalbody"))
+    return [block for block in found if block]
+
+
+def expressions(node: ast.AST) -> Iterator[ast.expr]:
+    """Those directly inside it, and not in a block or a scope of their own."""
+    if not isinstance(node, SCOPES):
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, (ast.expr, ast.stmt)):
+                yield from expressions(child)
+            elif isinstance(child, ast.expr) and not _is_stored_name(child):
+                yield child
+
+
+def stored_names(node: ast.stmt) -> list[str]:
+    return [name.id for name in ast.walk(node) if _is_stored_name(name)]  # type: ignore[attr-defined]
+
+
+def _is_stored_name(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+
+
+def plain_assignments(node: ast.stmt) -> list[tuple[ast.Name, ast.expr]]:
+    """The pairs in `a = x` or `a, b = x, y`. Any other statement has none."""
+    if isinstance(node, ast.Assign) and len(node.targets) == 1:
+        target, value = node.targets[0], node.value
+    elif isinstance(node, ast.AnnAssign) and node.value is not None:
+        target, value = node.target, node.value
+    else:
+        return []
+    pairs = [(target, value)]
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        pairs = list(zip(target.elts, value.elts)) if len(target.elts) == len(value.elts) else []
+    plain = [(t, v) for t, v in pairs if isinstance(t, ast.Name) and not isinstance(v, ast.Starred)]
+    return plain if len(plain) == len(pairs) else []
+
+
+def writes(node: ast.stmt) -> bool:
+    """Whether the statement itself changes an object, and not only a variable."""
+    targets = (n for n in ast.walk(node) if isinstance(n, (ast.Attribute, ast.Subscript)))
+    return isinstance(node, ast.AugAssign) or any(not isinstance(t.ctx, ast.Load) for t in targets)
+
+
+def only_peeks(node: ast.AST) -> bool:
+    """Whether it asks of a variable only what a step knows before it has a value."""
+    if isinstance(node, ast.Attribute):
+        is_load = isinstance(node.ctx, ast.Load) and isinstance(node.value, ast.Name)
+        return is_load and node.attr in ("dtype", "device")
+    if isinstance(node, ast.Compare) and isinstance(node.left, ast.Name) and len(node.ops) == 1:
+        is_none = getattr(node.comparators[0], "value", ...) is None
+        return is_none and isinstance(node.ops[0], (ast.Is, ast.IsNot))
+    return False
+
+
+def is_number(node: ast.expr) -> bool:
+    """Whether its spelling shows it to be a number or a shape."""
+    node = node.value if isinstance(node, ast.Subscript) else node
+    name = node.func if isinstance(node, ast.Call) else node
+    counting = ("shape", "size", "ndim", "dim", "numel", "len", "int")
+    is_count = getattr(name, "attr", getattr(name, "id", None)) in counting
+    return isinstance(node, ast.Constant) or is_count

@@ -1,0 +1,21 @@
+"""The fusions, one to a file. Where two patterns of one size match, the earlier is tried first."""
+
+from .add_norm import AddThenNorm
+from .gate import Gate
+from .joined_rotation import JoinThenRotation, RotationThenJoin
+from .modulated_norm import ModulatedNorm
+from .modulation import Modulation
+from .norm_rotation import NormThenRotation
+from .rule import Rule
+from .scaled_add import ScaledAdd
+
+RULES: tuple[type[Rule], ...] = (
+    Gate,
+    AddThenNorm,
+    ModulatedNorm,
+    ScaledAdd,
+    Modulation,
+    NormThenRotation,
+    JoinThenRotation,
+    RotationThenJoin,
+)

@@ -1,0 +1,25 @@
+"""The residual add, and the norm after it."""
+
+from __future__ import annotations
+
+import torch
+
+from .roles import Factor, Norm, Rows
+from .rule import Results, Rule
+
+
+class AddThenNorm(Rule):
+    norm: Norm
+    residual: Rows
+    x: Rows
+    gate: Factor | None = None
+
+    def pattern(self) -> Results:
+        total = self.residual + (self.x if self.gate is None else self.x * self.gate)
+        return self.norm(total), total
+
+    def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
+        norm = self.norm
+        return norm.operators.add_norm(
+            self.x, *norm.parameters(), self.residual, self.gate, *norm.pack(stepwise, dtype)
+        )

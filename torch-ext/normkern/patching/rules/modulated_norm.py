@@ -1,0 +1,38 @@
+"""A norm with its modulation, and the gated residual add before it if there is one."""
+
+from __future__ import annotations
+
+import torch
+
+from ...ops.modulation.fused import modulated_norm
+from .roles import Factor, Norm, One, Rows
+from .rule import Results, Rule
+
+
+class ModulatedNorm(Rule):
+    norm: Norm
+    x: Rows
+    scale: Factor
+    one: One | None = None
+    shift: Factor | None = None
+    residual: Rows | None = None
+    gate: Factor | None = None
+
+    def pattern(self) -> Results:
+        total = self.x
+        if self.residual is not None:
+            total = self.residual + (self.x if self.gate is None else self.x * self.gate)
+        y = self.norm(total) * (self.scale if self.one is None else self.one + self.scale)
+        return y if self.shift is None else y + self.shift, None if total is self.x else total
+
+    def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
+        norm, offset, added = self.norm, self.one or 0.0, (self.residual, self.gate)
+        if norm.weight is not None or norm.bias is not None:
+            options = (*norm.pack_alone(), norm.operators.centered)
+            modulation = (self.scale, self.shift, offset, stepwise)
+            return modulated_norm(self.x, *norm.parameters(), *added, *options, *modulation)
+        # The scale and shift take the place of the parameters that the norm lacks.
+        inputs, packed = (self.x, self.scale, self.shift), norm.pack(stepwise, dtype, offset)
+        if self.residual is None:
+            return norm.operators.norm(*inputs, None, *packed)
+        return norm.operators.add_norm(*inputs, *added, *packed)
