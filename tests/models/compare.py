@@ -1,9 +1,10 @@
 """Sets a patched module beside its stock twin, and watches which operators run."""
 
 import copy
+from collections import Counter
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import normkern as nk
@@ -12,23 +13,23 @@ from normkern._ops import add_op_namespace_prefix
 PREFIX = add_op_namespace_prefix("")
 
 
-class Launches(TorchDispatchMode):
-    """Counts the calls of normkern's forward operators that returned."""
+class Launches(TorchFunctionMode):
+    """Counts the calls of normkern's forward operators that returned, by name."""
 
     def __init__(self):
         super().__init__()
-        self.norms = self.activations = 0
+        self.counts = Counter()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func.name().startswith(PREFIX) and "backward" not in func.name():
-            self.norms += func.name().startswith(PREFIX + "norm")
-            self.activations += func.name().startswith(PREFIX + "act")
+        name = func.name() if isinstance(func, torch._ops.OpOverload) else ""
+        if name.startswith(PREFIX) and "backward" not in name:
+            self.counts[name.removeprefix(PREFIX)] += 1
         return result
 
     @property
     def total(self):
-        return self.norms + self.activations
+        return self.counts.total()
 
 
 def randomised(module):

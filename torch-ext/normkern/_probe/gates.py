@@ -79,7 +79,8 @@ def _recognise(standin: StandIn) -> Gate:
     for gating in _candidates(standin, limit):
         if all(
             result.is_contiguous()
-            and agreement(result, formulas.act_and_mul(*formulas.split(x, gating.gate), gating)) == 1
+            and agreement(result, formulas.act_and_mul(*formulas.split(x, gating.gate), gating))
+            == 1
             for x, result in calls
         ):
             return Gate(standin, gating)

@@ -51,7 +51,9 @@ class Norm:
     only_width: int | None
     _recipes: dict[tuple[Any, ...], NormRecipe | Skip] = field(default_factory=dict)
 
-    def bind(self, module: nn.Module, x: Any, gate: MaybeDtype) -> tuple[NormRecipe | Skip, Any, Any]:
+    def bind(
+        self, module: nn.Module, x: Any, gate: MaybeDtype
+    ) -> tuple[NormRecipe | Skip, Any, Any]:
         """The recipe for a call of `module` on `x`'s device and dtype, and its weight and bias."""
         formula, device = self.formula, x.device
         weight = formula.weight and attribute(module, formula.weight)

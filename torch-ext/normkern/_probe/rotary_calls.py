@@ -151,7 +151,9 @@ def _learn(callee: Any, identity: Any, setting: Any, tensors: Sequence[Any]) -> 
         shape = turn.cos.shape(table)
         is_aligned = shape == (1,) * (len(shape) - len(table)) + table
         recipe = RotaryRecipe(turn, None if is_aligned else shape, turn.rotation.pack(), False)
-        repeats = bool(recipes) and _table_facts(recipes[-1], tensors) == _table_facts(recipe, tensors)
+        repeats = bool(recipes) and _table_facts(recipes[-1], tensors) == _table_facts(
+            recipe, tensors
+        )
         recipes.append(recipe._replace(repeats_tables=repeats))
     return RotaryCall(tuple(recipes), rotary.container, dependencies)
 
@@ -161,7 +163,9 @@ def _table_facts(recipe: RotaryRecipe, tensors: Sequence[Any]) -> tuple[Any, ...
     return turn.cos, turn.sin, turn.negates_sin, turn.narrows_tables, tensors[turn.position][0]
 
 
-def _probe(callee: Any, dependencies: Dependencies, setting: Any, outlines: Any) -> rotations.Rotary:
+def _probe(
+    callee: Any, dependencies: Dependencies, setting: Any, outlines: Any
+) -> rotations.Rotary:
     (form, *names), device, autocast = setting
     function: Callable[..., Any] = callee
     if isinstance(callee, (nn.Module, type)):

@@ -47,7 +47,11 @@ class StandIn:
         self._is_settled = False
 
     def run(
-        self, sandbox: Sandbox, tensors: Mapping[str, Tensor], *inputs: Tensor, training: bool = False
+        self,
+        sandbox: Sandbox,
+        tensors: Mapping[str, Tensor],
+        *inputs: Tensor,
+        training: bool = False,
     ) -> Tensor:
         """`tensors` take the place of the module's parameters."""
         call = self._bind(tensors, training)

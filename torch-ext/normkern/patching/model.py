@@ -103,8 +103,10 @@ def _patch_norm(entry: _Entry, rms_only: bool) -> None:
     module = entry.module
     is_named_so = _is_innermost_norm_by_name(module)
     with entry.attempt(is_expected=is_named_so):
-        if module._modules and not is_named_so:
-            return
+        if module._modules and (
+            not is_named_so or any(c._parameters for c in module.modules() if c is not module)
+        ):
+            raise Unrelated("it has child modules")
         if not could_be_norm(parameter_shapes(module).values()):
             raise Unrelated("its parameters are not those of a norm")
         norm = norm_of(module, while_running=False)

@@ -25,9 +25,7 @@ class Wanted(NamedTuple):
     dtype: torch.dtype
 
 
-def save(
-    ctx: Any, tensors: Sequence[Tensor | None], needed: Sequence[bool], offset: float
-) -> None:
+def save(ctx: Any, tensors: Sequence[Tensor | None], needed: Sequence[bool], offset: float) -> None:
     """`tensors` are the input, the scale and the addend, and `needed` is in the same order."""
     ctx.save_for_backward(tensors[0] if needed[1] else None, tensors[1])
     ctx.wanted = [
@@ -64,7 +62,10 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
         by_sample(scale, tokens if by_token else 1),
         ctx.offset,
         stripes,
-        *(dtype and checks.FLOATS.index(dtype) for dtype in (for_input and for_input.dtype, *dtypes)),
+        *(
+            dtype and checks.FLOATS.index(dtype)
+            for dtype in (for_input and for_input.dtype, *dtypes)
+        ),
     )
     of_scale, of_addend = (
         like and part.reshape(striped).sum_to_size(like.shape) for like, part in zip(sums, found)

@@ -1,15 +1,14 @@
 """Builds the function that takes the place of a forward.
 
 source     gives its syntax tree, and compiles the edited one
-dataflow   follows its values, by the `forms` of expressions and the meanings of `names`
-matching   finds the rules' `patterns` among them
+dataflow   follows its `values`, by the `forms` of expressions and the meanings of `names`
+selection  takes the fusions that `matching` finds among them, from the rules' `patterns`
 editing    turns the expressions that matched into calls of sites
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,16 +16,13 @@ from torch import nn
 from ..._probe.dependencies import is_from_torch
 from ..._probe.isolation import Skip
 from .. import slots
-from ..rules import RULES
 from ..run.calls import ProcessorCall
-from ..run.rotation import RotationCall
 from ..run.sites import Site
 from . import source
-from .dataflow import Flow, Term
+from .dataflow import Flow
 from .editing import edited
-from .matching import Match, matches
 from .names import Names, Questions, is_processor
-from .patterns import patterns
+from .selection import Selection
 
 
 class Rewrite(NamedTuple):
@@ -76,67 +72,19 @@ def _rewrite(layers: list[Any], questions: Questions) -> Rewrite:
     parameters = function.__code__.co_varnames[: function.__code__.co_argcount][:count]
     if len(parameters) < count:
         raise Skip(f"its {function.__name__} has no parameter for the module")
-    flow = Flow(Names(function, {name: (i,) for i, name in enumerate(parameters)}, questions))
-    flow.follow({})
-
-    flows = list(flow.with_helpers())
-    terms = [term for each in flows for term in each.terms]
-    found, refusals = _matches(terms, questions)
-    rotations = [term for term in terms if getattr(term.site, "second", None)]
-    refusals += [term.refusal for term in rotations if term.refusal]
-    rotations = [term for term in rotations if not term.refusal]
-    used = {term.site for match in found for term in match.terms} | {t.site for t in rotations}
-    labels = [*_labels(found), *("rotate(x)" for term in rotations if not _is_fused(term, found))]
-
+    flow = Flow(Names(function, {name: (i,) for i, name in enumerate(parameters)}, questions), {})
+    selection = Selection(flow)
+    labels, refusals = [*selection.labels()], selection.refusals
     processors: dict[Any, Site] = {}
     for node, rewrite in flow.processors.items():
         refusals += rewrite.refusals
         if rewrite.function is not None:
             processors[node] = ProcessorCall(lambda *roots: _of_processor(*roots).function)
             labels += rewrite.labels
-    for each in reversed(flows):
-        for helper in each.helpers.values():
-            inside = [t.site for t in helper.flow.terms] + [h.site for h in helper.flow.helpers.values()]
-            used |= {helper.site} if used.intersection(inside) else set()
     if not labels:
         return Rewrite(refusals=tuple(refusals))
 
-    result = edited(flow, used, processors, owner=parameters[-1])
+    result = edited(flow, selection.used, processors, owner=parameters[-1])
     for wrapper in reversed(wrappers):
         result = source.rewrap(wrapper, result)
     return Rewrite(result, tuple(dict.fromkeys(labels)), tuple(refusals))
-
-
-def _matches(terms: list[Term], questions: Questions) -> tuple[list[Match], list[str]]:
-    """Tells the sites of their fusions. Returns those, and why others cannot be had."""
-    found, refusals = [], []
-    for term in terms:
-        here = [m for rule in RULES for pattern in patterns(rule) for m in matches(pattern, term)]
-        for match in sorted(here, key=lambda match: -len(match.terms)):
-            if reasons := [term.refusal for term in match.terms if term.refusal]:
-                refusals += reasons
-            elif _is_in_a_block(match, questions):
-                found.append(match)
-                term.site.fusions.append(match.fusion)
-                for absorbed in match.terms[1:]:
-                    absorbed.site.is_deferred = True
-    return found, refusals
-
-
-def _is_in_a_block(match: Match, questions: Questions) -> bool:
-    """Plain arithmetic is everywhere, and seldom on rows of activations where there is no norm."""
-    has_a_call = any(term.site.kind in ("norm", "activation") for term in match.terms)
-    return has_a_call or questions.has_norm()
-
-
-def _labels(found: Sequence[Match]) -> Iterator[str]:
-    """Of the largest fusion that each step is in."""
-    covered: set[Term] = set()
-    for match in sorted(found, key=lambda match: -len(match.terms)):
-        if covered.isdisjoint(match.terms):
-            covered.update(match.terms)
-            yield match.fusion.label
-
-
-def _is_fused(term: Term, found: Sequence[Match]) -> bool:
-    return isinstance(term.site, RotationCall) and any(term in match.terms for match in found)

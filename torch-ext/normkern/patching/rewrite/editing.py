@@ -77,8 +77,12 @@ class _Editor:
         is_decorated = bool(getattr(node, "decorator_list", None))
         is_barrier = syntax.blocks(node) or syntax.writes(node) or is_effect or is_decorated
         before_it = self._settle() if is_barrier else []
-        if isinstance(node, ast.AugAssign) and self.holds_steps(name := getattr(node.target, "id", "")):
-            before_it.append(ast.Assign([ast.Name(name, ast.Store())], _frame("value", _load(name))))
+        if isinstance(node, ast.AugAssign) and self.holds_steps(
+            name := getattr(node.target, "id", "")
+        ):
+            before_it.append(
+                ast.Assign([ast.Name(name, ast.Store())], _frame("value", _load(name)))
+            )
         self._edit_parts(node)
         self._may_wait &= not is_barrier  # Its own expressions have been given their values.
         for block in syntax.blocks(node):
@@ -123,16 +127,26 @@ class _Editor:
 
         form, helper = self._flow.forms.get(node), self._flow.helpers.get(node)
         if form is not None and form.site in self._used:
-            call = self._enter(form.site, form.arguments, form.keywords, [*form.operands, form.peeked])
+            call = self._enter(
+                form.site, form.arguments, form.keywords, [*form.operands, form.peeked]
+            )
             self._may_wait |= form.site.is_deferred
             return _frame("value", call) if form.site.is_deferred and not may_be_step else call
         if isinstance(node, ast.Call):
-            if helper is not None and helper.site in self._used:
-                return self._enter(helper.site, [node.func, *node.args], node.keywords, self._copy(helper))
+            if helper is not None and not helper.flow.sites().isdisjoint(self._used):
+                return self._enter(
+                    helper.site, [node.func, *node.args], node.keywords, self._copy(helper)
+                )
             if node in self._processors:
-                return self._enter(self._processors[node], [node.func, *node.args], node.keywords, ())
+                return self._enter(
+                    self._processors[node], [node.func, *node.args], node.keywords, ()
+                )
         self._edit_parts(node)
-        if isinstance(node, ast.Call) and self._may_wait and getattr(node.func, "id", "") != "super":
+        if (
+            isinstance(node, ast.Call)
+            and self._may_wait
+            and getattr(node.func, "id", "") != "super"
+        ):
             return _frame("call", node.func, *node.args, keywords=node.keywords)
         return node
 
@@ -144,7 +158,9 @@ class _Editor:
         operands: Collection[ast.expr | None],
     ) -> ast.Call:
         given = [self._expression(part, part in operands) for part in arguments]
-        named = [ast.keyword(k.arg, self._expression(k.value, k.value in operands)) for k in keywords]
+        named = [
+            ast.keyword(k.arg, self._expression(k.value, k.value in operands)) for k in keywords
+        ]
         return ast.Call(self.constant(site.enter), [_load(FRAME), *given], named)
 
     def _copy(self, helper: Helper) -> list[ast.expr]:

@@ -22,6 +22,7 @@ class Form(NamedTuple):
     label: str | None = None  # In place of the name that a rule has for it.
     refusal: str | None = None
     peeked: ast.expr | None = None  # An argument of which only the dtype and device matter.
+    second: sites.Site | None = None  # That of the second operand, if it has a result of its own.
 
 
 def form_of(node: ast.expr, names: Names) -> Form | None:
@@ -56,8 +57,8 @@ def _call(node: ast.Call, callee: Meaning) -> Form | None:
     if callee.kind == "activation" and is_unary and named <= {"approximate"}:
         return Form(sites.ActivationCall(), arguments, plain, keywords, *callee[1:])
     if callee.kind == "rotation":
-        site = RotationCall(second=RotationCall())
-        return Form(site, arguments, plain[:2], keywords, refusal=callee.refusal)
+        site = RotationCall(keys := RotationCall())
+        return Form(site, arguments, plain[:2], keywords, refusal=callee.refusal, second=keys)
     if callee.kind == "join" and plain and named <= {"dim"}:
         parts = getattr(plain[0], "elts", [])
         if len(parts) == len(positional(parts)) == 2:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..run.fusion import Fusion, Leaf, Link
-from .dataflow import NUMBER, UNKNOWN, Term
 from .patterns import TENSOR_ROLES, Node, Pattern
+from .values import Term
 
 
 class Tree(NamedTuple):
@@ -35,8 +35,6 @@ def _trees(node: Node, terms: Sequence[Term]) -> Iterator[Tree]:
     if node.kind in TENSOR_ROLES:
         yield Tree(node, None)
     for term in terms:
-        if term is UNKNOWN or term is NUMBER:
-            continue
         if term.site.kind == "cast":
             yield from (Tree(node, term, (tree,)) for tree in _trees(node, term.operands[0]))
         elif term.site.kind == node.kind:
@@ -64,7 +62,7 @@ def _flatten(pattern: Pattern, root: Tree) -> Match | None:
         terms.append(term)
         if index > 0:
             fusion.links.append(Link(parent, position, term.site))
-            if term.is_shared:
+            if term.is_shared_by(terms[parent].site):
                 if node != pattern.kept or fusion.kept is not None:
                     return False
                 fusion.kept, fusion.kept_escapes = index, term.escapes

@@ -31,7 +31,9 @@ def parse(function: FunctionType) -> ast.FunctionDef:
     return _parse(*lines)
 
 
-def build(tree: ast.FunctionDef, original: FunctionType, helpers: Mapping[str, Any]) -> FunctionType:
+def build(
+    tree: ast.FunctionDef, original: FunctionType, helpers: Mapping[str, Any]
+) -> FunctionType:
     """`original` with the body of `tree`, which may use `helpers` by their names."""
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or ()))
     cells.update((name, CellType(helper)) for name, helper in helpers.items())

@@ -40,7 +40,9 @@ class Norm(NamedTuple):
         """The weight and bias as the operators take them."""
         return self.recipe.factor(self.weight), self.bias
 
-    def pack(self, stepwise: bool, dtype: torch.dtype | None, offset: float | None = None) -> Packed:
+    def pack(
+        self, stepwise: bool, dtype: torch.dtype | None, offset: float | None = None
+    ) -> Packed:
         return self.recipe.pack(stepwise, dtype, offset)
 
     def pack_alone(self) -> Packed:

@@ -19,10 +19,10 @@ class HelperCall(Site):
     kind = "helper"
     copy: Callable[..., Any]
 
-    def __init__(self, original: FunctionType) -> None:
+    def __init__(self, original: FunctionType, is_method: bool) -> None:
         super().__init__()
         self._original, self._code = original, original.__code__
-        self.is_method = False
+        self.is_method = is_method
 
     def enter(self, frame: Frame, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_method = type(callee) is MethodType

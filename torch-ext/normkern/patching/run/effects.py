@@ -28,7 +28,9 @@ def is_harmless(callee: Any, keywords: dict[str, Any]) -> bool:
         if type(callee.__self__) is Tensor:
             # PyTorch ends the name of every method that writes with an underscore.
             return not callee.__name__.endswith(("_", "backward"))
-        return kind is BuiltinFunctionType and callee in _READING_FUNCTIONS and "out" not in keywords
+        return (
+            kind is BuiltinFunctionType and callee in _READING_FUNCTIONS and "out" not in keywords
+        )
     if kind in READING_MODULES:
         return kind.forward is READING_MODULES[kind] and is_bare(callee)
     return norms.absorbable(callee) is not None
