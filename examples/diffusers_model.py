@@ -1,37 +1,10 @@
-"""Patches a small LTX-Video transformer, then fuses the modulation that `patch` leaves alone.
-
-`nk.patch(pipeline)` does the first step for every component of a real pipeline.
-"""
-
-from types import MethodType
+"""Patches a small LTX-Video transformer. `nk.patch(pipeline)` does the same for a real one."""
 
 import torch
 from diffusers import LTXVideoTransformer3DModel
-from torch import Tensor, nn
+from torch import Tensor
 
 import normkern as nk
-
-
-def fused_forward(
-    block: nn.Module,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
-    image_rotary_emb: tuple[Tensor, Tensor] | None = None,
-    encoder_attention_mask: Tensor | None = None,
-) -> Tensor:
-    """An LTX-Video block, with one launch for each `norm(x) * (1 + scale) + shift`."""
-    table = block.scale_shift_table + temb.unflatten(-1, (6, -1))
-    shift1, scale1, gate1, shift2, scale2, gate2 = table.unbind(2)
-    as_eager = {"weight_offset": 1.0, "rounding": "stepwise"}
-
-    normed = nk.rmsnorm(hidden_states, scale1, block.norm1.eps, bias=shift1, **as_eager)
-    x = hidden_states + block.attn1(normed, image_rotary_emb=image_rotary_emb) * gate1
-    attended = block.attn2(x, encoder_hidden_states, encoder_attention_mask)
-    # The residual add joins the second launch.
-    normed, x = nk.add_rmsnorm(attended, x, scale2, block.norm2.eps, bias=shift2, **as_eager)
-    return x + block.ff(normed) * gate2
-
 
 torch.manual_seed(0)
 like = {"device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": torch.bfloat16}
@@ -48,8 +21,4 @@ def denoise() -> Tensor:
 
 stock = denoise()
 print(nk.patch(model))
-print(f"patched: relative difference {(denoise() - stock).norm() / stock.norm():.4f}")
-
-for block in model.transformer_blocks:
-    block.forward = MethodType(fused_forward, block)
-print(f"fused:   relative difference {(denoise() - stock).norm() / stock.norm():.4f}")
+print(f"relative difference {(denoise() - stock).norm() / stock.norm():.4f}")

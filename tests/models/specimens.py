@@ -49,7 +49,20 @@ class Modulated(nn.Module):
 
     def forward(self, x, condition):
         scale, shift = self.linear(F.silu(condition)).chunk(2, dim=1)
-        return self.norm(x) * (1 + scale)[:, None] + shift[:, None]
+        return self.norm(x) * (1 + scale[:, None]) + shift[:, None]
+
+
+class PreNorm(nn.Module):
+    """A norm, an add with the norm after it, and a gate."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Scaled(), Scaled()
+        self.mix, self.mlp = nn.Linear(WIDTH, WIDTH), Mlp()
+
+    def forward(self, x):
+        x = x + self.mix(self.first(x))
+        return x + self.mlp(self.second(x))
 
 
 def block():

@@ -10,14 +10,33 @@ from .compare import Launches, normal, relative_error, twins
 
 pytestmark = pytest.mark.usefixtures("without_cudnn")
 
-# How to build and run each, and the norms and gated activations in one pass.
+# How to build and run each, and the operators in one inference.
+TEXT = {"add_rmsnorm": 2, "act_and_mul": 2}
 MODELS = {
-    "Llama": (zoo.llama, zoo.run_text, 5, 2),
-    "Qwen3": (zoo.qwen3, zoo.run_text, 9, 2),
-    "Gemma 3": (zoo.gemma3, zoo.run_text, 13, 2),
-    "Qwen3-Next": (zoo.qwen3_next, zoo.run_text, 8, 2),
-    "LTX-Video": (zoo.ltx_video, zoo.run_ltx_video, 13, 0),
-    "FLUX": (zoo.flux, zoo.run_flux, 12, 0),
+    "Llama": (zoo.llama, zoo.run_text, {**TEXT, "rmsnorm": 3, "rope": 4}),
+    "Qwen3": (zoo.qwen3, zoo.run_text, {**TEXT, "rmsnorm": 3, "rmsnorm_rope": 4}),
+    "Gemma 3": (zoo.gemma3, zoo.run_text, {**TEXT, "rmsnorm": 7, "rmsnorm_rope": 4}),
+    "Qwen3-Next": (
+        zoo.qwen3_next,
+        zoo.run_text,
+        {**TEXT, "rmsnorm": 4, "rmsnorm_rope": 2, "act_and_mul": 6},
+    ),
+    "LTX-Video": (
+        zoo.ltx_video,
+        zoo.run_ltx_video,
+        {"rmsnorm": 6, "add_rmsnorm": 2, "rmsnorm_rope": 4, "scaled_add": 4, "layernorm": 1},
+    ),
+    "FLUX": (
+        zoo.flux,
+        zoo.run_flux,
+        {
+            "layernorm": 4,
+            "add_layernorm": 2,
+            "rmsnorm_rope": 2,
+            "rmsnorm_rope_out": 4,
+            "scaled_add": 3,
+        },
+    ),
 }
 
 
@@ -31,11 +50,11 @@ def step(model, run):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_same_results_and_gradients(name, device):
-    build, run, norms, activations = MODELS[name]
+    build, run, operators = MODELS[name]
     stock, patched, _ = twins(build().to(device, torch.bfloat16))
     with Launches() as seen, torch.no_grad():
         run(patched)
-    assert (seen.norms, seen.activations) == (norms, activations)
+    assert seen.counts == operators
 
     wide_stock, wide_patched = (copy.deepcopy(model).float() for model in (stock, patched))
     exact = step(wide_stock, run)

@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-import normkern as nk
-
 from .compare import (
     Launches,
     assert_same,
@@ -87,14 +85,15 @@ def test_results_are_laid_out_as_before(kind, device):
     x, wide = normal(2, 4, 9, WIDTH, device=device), normal(2, 9, 4, 3 * WIDTH, device=device)
     layouts = [
         transposed(x),
-        x.mT.contiguous().mT,
         wide[..., :WIDTH],
         wide[..., WIDTH : 2 * WIDTH].transpose(1, 2),
         x[:1].expand(3, -1, -1, -1),
     ]
     for view in (x, *layouts):
         check_call(stock, patched, view, launches=1)
-    check_call(stock, patched, x.contiguous(memory_format=torch.channels_last), launches=0)
+    # The kernels would need a copy of these.
+    for view in (x.mT.contiguous().mT, x.contiguous(memory_format=torch.channels_last)):
+        check_call(stock, patched, view, launches=0)
 
 
 def test_gradients_through_a_transposed_input(device):
@@ -116,7 +115,7 @@ def test_calls_that_go_to_the_original():
     stock, patched, _ = twins(Scaled().bfloat16())
     x = normal(36, WIDTH)
     check_call(stock, patched, x, launches=1)
-    check_call(stock, patched, x=x, launches=0)
+    check_call(stock, patched, x=x, launches=1)
     check_call(stock, patched, x[:, :1], launches=0)
     check_call(stock, patched, x.double(), launches=0)
     assert type(patched(x.as_subclass(Tagged))) is Tagged
@@ -143,11 +142,9 @@ def test_attributes_that_change_after_patching():
     stock.weight = patched.weight = nn.Parameter(x[0])
     check_call(stock, patched, x, launches=1)
     stock.bias = patched.bias = nn.Parameter(x[1])
-    check_call(stock, patched, x, launches=0)
-    nk.patch(patched)
     check_call(stock, patched, x, launches=1)
     stock.eps = patched.eps = 0.5
-    check_call(stock, patched, x, launches=0)
+    check_call(stock, patched, x, launches=1)
 
 
 def test_an_eps_that_changes_between_two_inferences():
@@ -155,7 +152,7 @@ def test_an_eps_that_changes_between_two_inferences():
     x = normal(36, WIDTH)
     check_call(stock, patched, x, launches=1)
     stock.floor = patched.floor = 0.5
-    check_call(stock, patched, x, launches=0)
+    check_call(stock, patched, x, launches=1)
 
 
 def test_function_transforms():

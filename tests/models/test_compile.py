@@ -1,4 +1,4 @@
-"""A patched model compiles into one graph that calls the kernels."""
+"""A compiler sees the stock code, so it makes the graphs of a patched model that it always made."""
 
 import pytest
 import torch
@@ -7,106 +7,124 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from . import zoo
 from .compare import (
-    PREFIX,
+    Launches,
     assert_same,
-    assert_same_gradients,
+    gradients,
     normal,
     relative_error,
     transposed,
     twins,
 )
-from .specimens import WIDTH, Gated, Modulated, Scaled, block
+from .specimens import WIDTH, Gated, Mlp, Modulated, PreNorm, Scaled, block
 
 
 class Recorder:
-    """A backend that counts normkern's operators in each graph."""
+    """A backend that notes the calls in each graph."""
 
     def __init__(self):
         torch.compiler.reset()
-        self.counts = []
+        self.graphs = []
 
     def __call__(self, graph, inputs):
-        count = sum(PREFIX.rstrip(":") in str(node.target) for node in graph.graph.nodes)
+        calls = [str(node.target) for node in graph.graph.nodes if node.op.startswith("call")]
         # This restarts the trace when it finds a symbolic float that has to be a constant.
         compiled = aot_eager(graph, inputs)
-        self.counts.append(count)
+        self.graphs.append(calls)
         return compiled
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_one_graph_from_the_first_call(dynamic, device):
-    stock, patched, _ = twins(block().to(device))
-    backend = Recorder()
-    compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)
-    for rows in (9, 11 if dynamic else 9):
-        x = normal(4, rows, WIDTH, device=device, dtype=torch.float32)
-        assert_same_gradients(compiled, stock, x)
-    assert backend.counts == [4]
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@torch.no_grad()
-def test_gates_modulation_and_layouts(dynamic, device):
-    x, condition = normal(2, 18, WIDTH, device=device), normal(2, WIDTH, device=device)
-    cases = [(Gated(), (x, -x)), (Modulated(), (x, condition)), (Scaled(), (transposed(x),))]
-    for module, inputs in cases:
-        stock, patched, _ = twins(module.to(device, torch.bfloat16))
+def assert_same_graphs(stock, patched, use):
+    """`use` compiles a model with a backend, calls it, and returns the results."""
+    found = []
+    for model in (stock, patched):
         backend = Recorder()
-        compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)
-        assert_same(compiled(*inputs), stock(*inputs))
-        assert backend.counts == [1]
-
-
-def test_calls_that_the_kernels_refuse_compile_too():
-    stock, patched, _ = twins(Gated())
-    backend = Recorder()
-    compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=False)
-    x = normal(36, WIDTH, dtype=torch.float32)
-    for inputs in ((x.double(),), (x, x[:1])):
-        assert_same(compiled(*inputs), stock(*inputs))
-    assert backend.counts == [0, 0]
+        found.append((use(model, backend), backend.graphs))
+    (expected, theirs), (actual, ours) = found
+    assert ours == theirs and ours
+    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_layers_compiled_one_by_one_share_a_graph_only_if_they_agree(dynamic):
-    stock, patched, _ = twins(nn.Sequential(*(Scaled(floor=f) for f in (1e-6, 1e-6, 0.5, 0.1))))
-    backend = Recorder()
-    x = normal(36, WIDTH, dtype=torch.float32)
-    for theirs, ours in zip(stock, patched):
-        compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=dynamic)
-        assert_same(compiled(x), theirs(x))
-    assert backend.counts == [1, 1, 1]
+def test_gradients_from_the_first_call(dynamic, device):
+    def use(model, backend):
+        compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+        inputs = [normal(4, rows, WIDTH, device=device, dtype=torch.float32) for rows in (9, 11)]
+        return [gradients(compiled, x) for x in inputs]
+
+    assert_same_graphs(*twins(block().to(device))[:2], use)
 
 
-def test_autocast_is_seen_by_a_compiled_norm(device):
-    stock, patched, _ = twins(nn.Sequential(nn.LayerNorm(WIDTH)).to(device, torch.bfloat16))
-    backend = Recorder()
-    compiled = torch.compile(patched, backend=backend, fullgraph=True)
-    x = normal(36, WIDTH, device=device)
-    for enabled in (False, True):
-        with torch.autocast(device.type, torch.bfloat16, enabled):
-            assert_same(compiled(x), stock(x))
-    assert backend.counts == [1, 1]
-
-
+@pytest.mark.parametrize(
+    "build", [Gated, Modulated, Scaled, lambda: nn.LayerNorm(WIDTH)], ids=lambda b: b.__name__
+)
 @torch.no_grad()
-def test_a_transformers_model(device):
-    stock, patched, _ = twins(zoo.gemma3().to(device).eval())
-    backend = Recorder()
-    patched.compile(backend=backend, fullgraph=True)
-    assert relative_error(zoo.run_text(patched), zoo.run_text(stock)) < 2e-5
-    assert backend.counts == [15]
+def test_a_patched_module_compiled_by_itself(build, device):
+    x, condition = normal(2, 18, WIDTH, device=device), normal(2, WIDTH, device=device)
+    inputs = {Gated: (x, -x), Modulated: (x, condition)}.get(build, (transposed(x),))
+    assert_same_graphs(
+        *twins(build().to(device, torch.bfloat16))[:2],
+        lambda model, backend: torch.compile(model, backend=backend, fullgraph=True)(*inputs),
+    )
 
 
-def test_graph_breaks_and_the_recompile_limit():
-    """Dynamo then meets our functions one at a time, and runs some of them uncompiled."""
-    stock, patched, _ = twins(nn.Sequential(*(Scaled(floor=10.0**-i) for i in range(4)), block()))
-    for module in patched:
-        module.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    torch.compiler.reset()
+@pytest.mark.parametrize("in_place", [False, True])
+def test_twelve_blocks_compiled_one_by_one_share_a_graph(in_place):
+    def use(model, backend):
+        x = normal(9, WIDTH, dtype=torch.float32)
+        for layer in model:
+            if in_place:
+                layer.compile(backend=backend, fullgraph=True)
+            x = (layer if in_place else torch.compile(layer, backend=backend, fullgraph=True))(x)
+        assert len(backend.graphs) == 2  # The first block's input needs no gradient.
+        return x
+
+    assert_same_graphs(*twins(nn.Sequential(*(PreNorm() for _ in range(12))))[:2], use)
+
+
+def test_rows_chosen_by_a_mask():
+    class Routed(Mlp):
+        def forward(self, x):
+            return self.act(self.a(x[x[:, 0] > 0])) * self.b(x[x[:, 0] > 0])
+
+    x = normal(36, WIDTH, dtype=torch.float32)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same_graphs(
+            *twins(nn.Sequential(Routed(), nn.Linear(2 * WIDTH, WIDTH), PreNorm()))[:2],
+            lambda model, backend: torch.compile(model, backend=backend, fullgraph=True)(x),
+        )
+
+
+@pytest.mark.parametrize(
+    ("build", "run"), [(zoo.qwen3, zoo.run_text), (zoo.flux, zoo.run_flux)], ids=["Qwen3", "FLUX"]
+)
+@torch.no_grad()
+def test_real_models(build, run, device):
+    def use(model, backend):
+        model.compile(backend=backend, fullgraph=True)
+        return run(model), run(model)
+
+    assert_same_graphs(*twins(build().to(device).eval())[:2], use)
+
+
+def test_graph_breaks():
+    """Dynamo then meets each forward as a function of its own."""
+
+    def use(model, backend):
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        return torch.compile(model, backend=backend)(normal(9, WIDTH, dtype=torch.float32))
+
+    assert_same_graphs(*twins(nn.Sequential(PreNorm(), PreNorm(), Scaled()))[:2], use)
+
+
+def test_the_kernels_run_again_outside_the_compiled_function():
+    _, patched, _ = twins(block())
     x = normal(9, WIDTH, dtype=torch.float32)
-    with torch._dynamo.config.patch(recompile_limit=2):
-        assert relative_error(torch.compile(patched, backend="eager")(x), stock(x)) < 1e-5
+    torch.compile(patched, backend=Recorder(), fullgraph=True)(x)
+    with Launches() as seen:
+        patched(x)
+    assert seen.total == 4
 
 
 def test_inductor(device):
@@ -119,8 +137,10 @@ def test_inductor(device):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(strict):
-    stock, patched, _ = twins(block())
+def test_an_export_under_no_grad_keeps_its_gradients(strict):
+    stock, patched, _ = twins(nn.Sequential(PreNorm(), block()))
     x = normal(9, WIDTH, dtype=torch.float32)
-    exported = torch.export.export(patched, (x,), strict=strict).module()
+    with torch.no_grad():
+        exported = torch.export.export(patched, (x,), strict=strict).module()
     assert relative_error(exported(x), stock(x)) < 1e-5
+    assert relative_error(gradients(exported, x)[0], gradients(stock, x)[0]) < 1e-5

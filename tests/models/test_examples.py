@@ -30,13 +30,13 @@ def differences(output):
 
 def test_transformers(run):
     output = run("transformers_model.py", folder_of(SMOLLM))
-    assert "patched 91 modules" in output and "Paris" in output
+    assert "patched 151 modules" in output and "Paris" in output
 
 
 def test_diffusers(run):
     pytest.importorskip("diffusers")
-    patched, fused = differences(run("diffusers_model.py"))
-    assert patched < 2**-7 and fused < 2**-7
+    output = run("diffusers_model.py")
+    assert "(1 + scale) + shift" in output and differences(output)[0] < 2**-7
 
 
 def test_fp8_gemm(run, device):

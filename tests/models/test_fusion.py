@@ -157,7 +157,7 @@ def test_an_activation_that_changes_or_gains_a_hook_still_runs():
         handle.remove()
     check_call(stock, patched, x, launches=1)
     stock.act.approximate = patched.act.approximate = "tanh"
-    check_call(stock, patched, x, launches=0)
+    check_call(stock, patched, x, launches=1)
     stock.act = patched.act = nn.ReLU()
     check_call(stock, patched, x, launches=0)
     del stock.act, patched.act
@@ -218,10 +218,11 @@ def test_a_hook_on_the_modulated_norm_sees_its_own_result():
     check_call(stock, patched, normal(2, 18, WIDTH), normal(2, WIDTH), launches=1)
 
 
-def test_a_norm_with_a_weight_is_patched_but_not_fused():
-    stock, patched, report = twins(Modulated(Scaled()).bfloat16())
-    assert list(report.patched) == ["norm"] and "weight" in report.skipped[""]
-    check_call(stock, patched, normal(2, 18, WIDTH), normal(2, WIDTH), launches=1)
+def test_a_norm_with_a_weight_is_modulated_in_the_same_launch(device):
+    stock, patched, _ = twins(Modulated(Scaled()).to(device))
+    x, condition = normal(2, 18, WIDTH, device=device), normal(2, WIDTH, device=device)
+    assert_same_gradients(patched, stock, x.float(), condition.float())
+    check_call(stock.bfloat16(), patched.bfloat16(), x, condition, launches=1)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +231,6 @@ def test_a_norm_with_a_weight_is_patched_but_not_fused():
         ("AdaLayerNorm", (WIDTH,)),
         ("AdaLayerNormZero", (WIDTH,)),
         ("AdaLayerNormZeroSingle", (WIDTH,)),
-        ("SD35AdaLayerNormZeroX", (WIDTH,)),
         ("AdaLayerNormContinuous", (WIDTH, WIDTH, False)),
         ("LuminaLayerNormContinuous", (WIDTH, WIDTH, False, 1e-5, True, "layer_norm", WIDTH)),
         ("CogView3PlusAdaLayerNormZeroTextImage", (WIDTH, WIDTH)),

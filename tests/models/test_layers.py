@@ -134,5 +134,5 @@ def test_kernel_config(device, monkeypatch):
     monkeypatch.undo()
     with Launches() as seen:
         logits = zoo.run_text(ours)
-    assert seen.norms == 9
+    assert seen.counts == {"rmsnorm": 9}
     assert relative_error(logits, zoo.run_text(stock)) < 2e-5

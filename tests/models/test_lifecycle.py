@@ -82,7 +82,7 @@ def test_80_layers_on_the_meta_device_take_under_a_second():
     report = nk.patch(model)
     seconds = time.process_time() - start
     print(f"\npatched {len(report.patched)} modules in {seconds:.2f} s")
-    assert len(report.patched) == 80 * 5 + 1
+    assert len(report.patched) == 80 * 7 + 1
     assert seconds < 1
 
 
@@ -154,7 +154,7 @@ def test_a_pipeline_has_its_components_patched():
     )
     report = nk.patch(pipeline)
     assert {name.split(".")[0] for name in report.patched} == {"text_encoder", "transformer"}
-    assert "block's own forward" in report.skipped["transformer.transformer_blocks.0"]
+    assert "(1 + scale) + shift" in report.patched["transformer.transformer_blocks.0"]
     nk.unpatch(pipeline)
     assert not any("forward" in vars(module) for module in pipeline.transformer.modules())
 

@@ -173,7 +173,7 @@ def test_leaves_other_stock_norms_alone(module):
 
 def test_a_norm_with_a_child_is_reported():
     module = norm_with(lambda m, x: m.drop(rms(x)), drop=nn.Dropout())
-    assert "child modules" in nk.patch(module).skipped[""]
+    assert "uses dropout" in nk.patch(module).skipped[""]
 
 
 def test_a_built_in_width_is_not_taken_for_any_width():

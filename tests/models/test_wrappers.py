@@ -51,9 +51,9 @@ def test_peft(patch_first):
     for model in (stock, patched):
         zoo.run_text(model).square().mean().backward()
         torch.optim.SGD(model.parameters(), lr=100.0).step()
-    check(stock, patched, zoo.run_text, launches=7)
+    check(stock, patched, zoo.run_text, launches=11)
     with stock.disable_adapter(), patched.disable_adapter():
-        check(stock, patched, zoo.run_text, launches=7)
+        check(stock, patched, zoo.run_text, launches=11)
 
 
 @both_orders
@@ -95,7 +95,7 @@ def test_a_parametrized_weight(patch_first):
 
     stock, patched = wrapped_twins(block(), wrap, patch_first)
     x = normal(9, WIDTH, dtype=torch.float32)
-    check(stock, patched, lambda model: model(x), launches=4 if patch_first else 3)
+    check(stock, patched, lambda model: model(x), launches=3)
 
 
 @pytest.fixture

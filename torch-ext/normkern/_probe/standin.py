@@ -184,10 +184,17 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_bare(module: nn.Module) -> bool:
     """Whether a call would run its class's forward and nothing else."""
+    if is_scripted(module):
+        return False
     own = module.__dict__.get("forward")
     # Removing a wrapper often leaves the class's forward behind as an instance attribute.
     is_stock = own is None or own == type(module).forward.__get__(module)
     return is_stock and not has_hooks(module)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether it is TorchScript, which not every version of torch has a class for."""
+    return "_c" in module.__dict__
 
 
 def parameter_shapes(module: nn.Module) -> dict[str, Shape]:

@@ -19,10 +19,11 @@ class Bound:
     An ordinary one would close a cycle, and `del model` would leave the weights on the GPU.
     """
 
-    __slots__ = ("__func__", "__weakref__", "_module", "_name")
+    __slots__ = ("__dict__", "__func__", "__weakref__", "_module", "_name")
 
     def __init__(self, function: Callable[..., Any], module: nn.Module, name: str) -> None:
         self.__func__, self._module, self._name = function, weakref.ref(module), name
+        self.__dict__ = function.__dict__
 
     @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 from .._probe.gates import gate_of
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
-from .._probe.standin import parameter_shapes
+from .._probe.standin import is_scripted, parameter_shapes
 from . import gates, norms, slots
 from .report import Report
 from .rewrite import rewritten
@@ -83,8 +83,7 @@ class _Entry:
 
 
 def _entries(model: Any) -> list[_Entry]:
-    # A TorchScript module runs no Python that we could replace.
-    return [_Entry(*pair) for pair in named_modules(model) if "_c" not in vars(pair[1])]
+    return [_Entry(*pair) for pair in named_modules(model) if not is_scripted(pair[1])]
 
 
 def _report(entries: list[_Entry]) -> Report:

@@ -74,8 +74,7 @@ class _Editor:
 
         # A call that is made for its effect may switch a mode, as a `with` does.
         is_effect = isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant)
-        is_decorated = bool(getattr(node, "decorator_list", None))
-        is_barrier = syntax.blocks(node) or syntax.writes(node) or is_effect or is_decorated
+        is_barrier = syntax.blocks(node) or syntax.writes(node) or is_effect
         before_it = self._settle() if is_barrier else []
         if isinstance(node, ast.AugAssign) and self.holds_steps(
             name := getattr(node.target, "id", "")

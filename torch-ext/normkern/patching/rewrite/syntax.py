@@ -75,8 +75,10 @@ def plain_assignments(node: ast.stmt) -> list[tuple[ast.Name, ast.expr]]:
 
 def writes(node: ast.stmt) -> bool:
     """Whether the statement itself changes an object, and not only a variable."""
+    if isinstance(node, ast.FunctionDef):
+        return bool(node.decorator_list)
     targets = (n for n in ast.walk(node) if isinstance(n, (ast.Attribute, ast.Subscript)))
-    return isinstance(node, ast.AugAssign) or any(not isinstance(t.ctx, ast.Load) for t in targets)
+    return isinstance(node, (ast.AugAssign, ast.ClassDef)) or any(not isinstance(t.ctx, ast.Load) for t in targets)
 
 
 def only_peeks(node: ast.AST) -> bool:
