@@ -215,7 +215,7 @@ def test_a_hook_on_the_modulated_norm_sees_its_own_result():
     stock, patched, _ = twins(Modulated().bfloat16())
     for module in (stock, patched):
         module.norm.register_forward_hook(lambda _, args, y: -y)
-    check_call(stock, patched, normal(2, 18, WIDTH), normal(2, WIDTH), launches=1)
+    check_call(stock, patched, normal(2, 18, WIDTH), normal(2, WIDTH), launches=2)
 
 
 def test_a_norm_with_a_weight_is_modulated_in_the_same_launch(device):

@@ -68,6 +68,12 @@ def never_compiled_alone(function: Function) -> Function:
     return function
 
 
+def constant_in_traces(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 @never_compiled_alone
 def is_traced() -> bool:
     """Whether a compiler, tracer or transform is at work, and so should see the stock code."""

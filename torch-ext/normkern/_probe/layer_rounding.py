@@ -12,7 +12,7 @@ from torch import nn
 
 from ..ops.norm.options import NormOptions
 from .formula import Formula
-from .isolation import Skip
+from .isolation import Skip, constant_in_traces
 from .norm_recipes import Norm
 from .standin import StandIn
 
@@ -20,6 +20,7 @@ _WIDTH, _EPS = 256, 1e-6
 _known: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
+@constant_in_traces
 def rounds_stepwise(cls: type[nn.Module], gated: bool) -> bool:
     """For a class with `weight` and `variance_epsilon`. If in doubt it does, as Llama's."""
     if cls not in _known:
@@ -27,10 +28,6 @@ def rounds_stepwise(cls: type[nn.Module], gated: bool) -> bool:
         _known[cls] = True
         _known[cls] = _probe(cls, gated)
     return _known[cls]
-
-
-# What `torch.compiler.assume_constant_result` sets, without the second that importing dynamo takes.
-rounds_stepwise._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _probe(cls: type[nn.Module], gated: bool) -> bool:

@@ -11,8 +11,9 @@ from typing import Any, Callable
 
 from torch import nn
 
-from .._probe.isolation import Skip, is_traced, never_compiled_alone
-from .bound import Bound
+from .._probe.dependencies import is_from_torch
+from .._probe.isolation import Skip, constant_in_traces, is_traced, never_compiled_alone
+from .handle import Handle, module_of
 
 Method = Callable[..., Any]
 
@@ -55,12 +56,12 @@ def install(module: nn.Module, name: str, replacement: Method) -> None:
     slot = next((s for s in _slots(module, name) if _is_replaceable(module, stock, *s)), None)
     if slot is not None:
         holder, key = slot
-        holder[key] = Bound(_guarded(stock, replacement, name), module, name)
+        holder[key] = MethodType(_guarded(type(module), name, stock, replacement), Handle(module))
     elif getattr(state[name], _RUNS, None) is not replacement:
         raise Skip(f"something else has replaced its {name}")
     state[NOTES] = notes(module)
     for copier in (__getstate__, _replicate_for_data_parallel):
-        state[copier.__name__] = Bound(copier, module, copier.__name__)
+        state[copier.__name__] = MethodType(copier, Handle(module))
 
 
 def remove(module: nn.Module) -> None:
@@ -68,15 +69,18 @@ def remove(module: nn.Module) -> None:
     for key in _our_keys(state):
         del state[key]
     for holder, key in _slots(module, "forward"):
-        if type(holder.get(key)) is Bound:
+        if _is_ours(holder.get(key)):
             holder[key] = MethodType(type(module).forward, module)
 
 
 def runs(module: nn.Module, replacement: Method) -> bool:
     """Whether its forward is `replacement`, with no other library's wrapper around it."""
-    state = module.__dict__
-    forward = state.get("forward")
-    return type(forward) is Bound and forward.__func__.__dict__[_RUNS] is replacement
+    forward: Any = module.__dict__.get("forward")
+    return _is_ours(forward) and forward.__func__.__dict__[_RUNS] is replacement
+
+
+def _is_ours(method: Any) -> bool:
+    return type(method) is MethodType and type(method.__self__) is Handle
 
 
 def _slots(module: nn.Module, name: str) -> Iterator[tuple[dict[str, Any], str]]:
@@ -92,30 +96,41 @@ def _slots(module: nn.Module, name: str) -> Iterator[tuple[dict[str, Any], str]]
 
 
 def _is_replaceable(module: nn.Module, stock: Method, holder: dict[str, Any], key: str) -> bool:
-    return key not in holder or type(holder[key]) is Bound or holder[key] == stock.__get__(module)
+    return key not in holder or _is_ours(holder[key]) or holder[key] == stock.__get__(module)
 
 
 @functools.cache
-def _guarded(stock: Any, replacement: Method, name: str) -> Method:
+def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
     """One function for all the layers of a kind, so that they can share a compiled graph."""
     innermost = inspect.unwrap(stock)
     code = getattr(innermost, "__code__", None)
-    is_torchs = stock.__module__.startswith("torch.")
+    is_torchs = is_from_torch(stock)
+
+    # Dynamo cannot look into the classes that diffusers marks with `allow_in_graph`.
+    @constant_in_traces
+    @never_compiled_alone
+    def is_current() -> bool:
+        return getattr(cls, name) is stock
 
     @never_compiled_alone
     @functools.wraps(stock)
-    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(type(module), name)
+    def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = module_of(holder)
         if is_traced():
-            if is_torchs:
-                return _compiled_alone(current, module, *args, **kwargs)
-        elif current is stock and getattr(innermost, "__code__", None) is code:
-            if NOTES in module.__dict__:
-                return replacement(module, *args, **kwargs)
-        else:
+            if type(module) is cls and is_current():
+                if is_torchs:
+                    return _compiled_alone(stock, module, *args, **kwargs)
+                return stock(module, *args, **kwargs)
+        elif (
+            getattr(type(module), name) is not stock
+            or getattr(innermost, "__code__", None) is not code
+        ):
             note(module, f"its class's {name} has changed")
-        return current(module, *args, **kwargs)
+        elif NOTES in module.__dict__:
+            return replacement(module, *args, **kwargs)
+        return getattr(type(module), name)(module, *args, **kwargs)
 
+    method.__name__ = name  # By which a method is pickled.
     setattr(method, _RUNS, replacement)
     return method
 
@@ -126,11 +141,12 @@ def _compiled_alone(function: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _our_keys(state: dict[str, Any]) -> list[str]:
-    ours = (key for key, value in state.items() if type(value) is Bound or key == NOTES)
+    ours = (key for key, value in state.items() if _is_ours(value) or key == NOTES)
     return [key for key in ours if key != "_old_forward"]
 
 
-def __getstate__(module: nn.Module) -> Any:  # noqa: N807
+def __getstate__(holder: Handle) -> Any:
+    module = module_of(holder)
     state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
     return _StockState(state) if type(state) is dict else state
 
@@ -153,8 +169,10 @@ class _StockState(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
-def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+def _replicate_for_data_parallel(holder: Handle) -> nn.Module:
+    module = module_of(holder)
     replica = type(module)._replicate_for_data_parallel(module)  # type: ignore[no-untyped-call]
-    state = vars(replica)
-    state.update({key: value.to(replica) for key, value in state.items() if type(value) is Bound})
+    for key, value in vars(module).items():
+        if _is_ours(value):
+            vars(replica)[key] = MethodType(value.__func__, Handle(replica))
     return replica

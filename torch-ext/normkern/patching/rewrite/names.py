@@ -100,7 +100,7 @@ class Names:
 
 def is_processor(value: Any) -> bool:
     call = inspect.getattr_static(type(value), "__call__", None)
-    return inspect.isfunction(call) and not is_from_torch(call) and type(value) is not slots.Bound
+    return inspect.isfunction(call) and not is_from_torch(call)
 
 
 def _attribute(holder: Any, name: str) -> Any:

@@ -78,7 +78,9 @@ def writes(node: ast.stmt) -> bool:
     if isinstance(node, ast.FunctionDef):
         return bool(node.decorator_list)
     targets = (n for n in ast.walk(node) if isinstance(n, (ast.Attribute, ast.Subscript)))
-    return isinstance(node, (ast.AugAssign, ast.ClassDef)) or any(not isinstance(t.ctx, ast.Load) for t in targets)
+    return isinstance(node, (ast.AugAssign, ast.ClassDef)) or any(
+        not isinstance(t.ctx, ast.Load) for t in targets
+    )
 
 
 def only_peeks(node: ast.AST) -> bool:
