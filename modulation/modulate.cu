@@ -15,18 +15,18 @@ struct Modulate : ProgramDefaults {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    return [this, &row, read_input = row.template read<T>(input),
-            read_scale = row.template read<Scale>(how.scale),
-            read_addend = row.template read<Addend>(how.addend),
-            write = row.template writer<T>(out)] {
-      const auto x = row.hold(read_input);
-      const auto addend = row.hold(read_addend);
-      const auto scale = row.hold(read_scale);
-      write([&](Slot slot) {
-        return modulated<T, Scale>(how, unpack(x(slot)), input.dtype, unpack(scale(slot)),
-                                   unpack(addend(slot)));
-      });
-    };
+    return
+        [this, &row, read_input = row.template read<T>(input),
+         read_scale = row.template read<Scale>(how.scale),
+         read_addend = row.template read<Addend>(how.addend), write = row.template writer<T>(out)] {
+          const auto x = row.hold(read_input);
+          const auto addend = row.hold(read_addend);
+          const auto scale = row.hold(read_scale);
+          write([&](Slot slot) {
+            return modulated<T, Scale>(how, unpack(x(slot)), input.dtype, unpack(scale(slot)),
+                                       unpack(addend(slot)));
+          });
+        };
   }
 };
 

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
-from normkern.ops.modulation.fused import modulated_norm
 
 import normkern as nk
+from normkern.ops.modulation.fused import modulated_norm
 from normkern.ops.norm.options import NormOptions
 
 from . import formulas

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from normkern.ops.modulation.fused import modulated_norm
 
 import normkern as nk
 from normkern._operators.limits import impose_limits
+from normkern.ops.modulation.fused import modulated_norm
 
 from .backward import gradients, incoming_for
 from .cases import ADD_RMSNORM, DIFFERENTIABLE, FP32, PRODUCERS, ROWS

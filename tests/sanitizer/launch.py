@@ -6,8 +6,6 @@ import functools
 import math
 
 import torch
-from normkern.ops.modulation import gradients as modulation
-from normkern.ops.modulation.fused import modulated_norm
 from ops.cases import ALL_FORMATS, FP32, PLANS, format_on
 from ops.compare import named
 
@@ -17,6 +15,8 @@ from normkern._operators.limits import impose_limits
 from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
 from normkern.ops.activation.options import Gating
+from normkern.ops.modulation import gradients as modulation
+from normkern.ops.modulation.fused import modulated_norm
 from normkern.ops.norm import gradients
 from normkern.ops.rope import fused
 from normkern.ops.rope.options import Rotation

@@ -25,9 +25,7 @@ class Wanted(NamedTuple):
     dtype: torch.dtype
 
 
-def save(
-    ctx: Any, tensors: Sequence[Tensor | None], needed: Sequence[bool], offset: float
-) -> None:
+def save(ctx: Any, tensors: Sequence[Tensor | None], needed: Sequence[bool], offset: float) -> None:
     """`tensors` are the input, the scale and the addend, and `needed` is in the same order."""
     ctx.save_for_backward(tensors[0] if needed[1] else None, tensors[1])
     ctx.wanted = [
@@ -58,13 +56,14 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
 
     # Sums that are complete take their final dtype at once.
     dtypes = [like and (like.dtype if like.shape == striped else torch.float32) for like in sums]
+    dtypes.insert(0, for_input and for_input.dtype)
     of_input, *found = _backward(
         by_sample(grad, tokens).contiguous(),
         None if input is None else by_sample(input, tokens).contiguous(),
         by_sample(scale, tokens if by_token else 1),
         ctx.offset,
         stripes,
-        *(dtype and checks.FLOATS.index(dtype) for dtype in (for_input and for_input.dtype, *dtypes)),
+        *(dtype and checks.FLOATS.index(dtype) for dtype in dtypes),
     )
     of_scale, of_addend = (
         like and part.reshape(striped).sum_to_size(like.shape) for like, part in zip(sums, found)
