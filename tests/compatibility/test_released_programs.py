@@ -26,6 +26,14 @@ RELEASED_NAMES = {
     ],
     "quantized": [*FORMATS, "Format", "Quantized"],
 }
+RELEASED_ALL = [
+    *FORMATS,
+    *RELEASED_NAMES["norms"],
+    *RELEASED_NAMES["activations"],
+    *("act_and_mul_quant", "layernorm_quant", "quantize", "rmsnorm_quant", "silu_and_mul_quant"),
+    *("Quantized", "doctor", "layers", "patch", "patch_rmsnorm", "unpatch"),
+]
+RELEASED_LAYERS = ["LayerNorm", "RMSNorm", "RMSNormGated", "RMSNormZeroCentered", "SiluAndMul"]
 
 # Written by 0.1.0 with `torch.save`. "results" has, for each format below,
 # `rmsnorm_quant(**arguments, format=format, keep_normed=True)`, and "decoded" its `dequantize()`.
@@ -48,6 +56,25 @@ def test_a_released_module_has_its_names(module):
     for name in RELEASED_NAMES[module]:
         home = nk if name in nk.__all__ else nk.formats
         assert getattr(found, name) is getattr(home, name), name
+
+
+def test_a_star_import_has_the_released_names():
+    names = {}
+    exec("from normkern import *", names)
+    assert set(RELEASED_ALL) <= set(names)
+
+
+def test_the_layers_keep_their_names():
+    layers = importlib.import_module("normkern.layers")
+    for name in RELEASED_LAYERS:
+        assert issubclass(getattr(layers, name), torch.nn.Module), name
+
+
+def test_patching_keeps_its_names():
+    patching = importlib.import_module("normkern.patching")
+    for name in ("patch", "patch_rmsnorm", "unpatch"):
+        assert getattr(patching, name) is getattr(nk, name), name
+    assert isinstance(patching.patch(torch.nn.RMSNorm(8)), patching.Report)
 
 
 def contents(value):

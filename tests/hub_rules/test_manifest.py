@@ -1,5 +1,6 @@
 """build.toml and flake.nix follow kernel-builder's rules, as far as shows without a Nix build."""
 
+import importlib.util
 import json
 import os
 import re
@@ -83,6 +84,14 @@ def test_each_family_registers_its_kernels_in_one_block():
         ]
         expected = "torch_binding" if family == COMMON else f"binding/{family}"
         assert blocks == [f"torch-ext/{expected}.cpp"]
+
+
+def test_each_family_has_one_name_at_every_level():
+    """A quantising form has a table of its own, but shares its family's folder and module."""
+    for table in read_sources(ROOT).units.keys() - {COMMON}:
+        family = table.removesuffix("_quant")
+        assert {path.partition("/")[0] for path in TABLES[f"kernel.{table}"]["src"]} == {family}
+        assert importlib.util.find_spec(f"normkern.ops.{family}"), family
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -108,6 +108,12 @@ def test_the_public_names_are_a_literal_list():
     assert set(ast.literal_eval(value)) <= set(vars(normkern))
 
 
+def test_the_layers_do_not_import_the_patcher():
+    imports = nodes(MODULES[PACKAGE / "layers.py"], ast.ImportFrom)
+    assert imports
+    assert not [ast.unparse(node) for node in imports if "patching" in ast.unparse(node)]
+
+
 @pytest.mark.parametrize("name", normkern.layers.__all__)
 def test_layers_are_pure(name):
     """`kernelize` takes only `forward`, and binds it to the module that it replaces."""
