@@ -8,6 +8,8 @@ import torch
 
 import normkern as nk
 from normkern.ops.activation import operators as activation
+from normkern.ops.modulation.fused import modulated_norm
+from normkern.ops.norm.options import NormOptions
 from normkern.ops.rope import fused, operators
 
 from .backward import with_leaves
@@ -195,3 +197,16 @@ def test_an_operator_refuses_an_unknown_pairing(device):
         operators.rope(x, cos, sin, None, 3)
     with pytest.raises(ValueError, match="pairing"):
         fused.rmsnorm_rope(x, None, 1e-6, 0.0, 0, 0, cos, sin, None, 3)
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["inference", "training"])
+def test_a_fused_operator_refuses_another_dtype_between_its_steps(trained, device):
+    x, cos, sin = ROPE.arguments(SHAPE, device).values()
+    x.requires_grad_(trained)
+    for call in (
+        lambda *norm: fused.rmsnorm_rope(x, None, *norm, 0, cos, sin, None, 0),
+        lambda *norm: modulated_norm(x, *[None] * 4, *norm, False, cos, sin, 1.0, False)[0],
+    ):
+        assert_identical(call(*NormOptions(out_dtype=BF16).pack()), call(*NormOptions().pack()))
+        with pytest.raises(ValueError, match=r"^out_dtype must be the input's dtype"):
+            call(*NormOptions(out_dtype=FP32).pack())

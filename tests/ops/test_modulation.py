@@ -31,6 +31,7 @@ from .compare import assert_identical, differences, named
 from .glue import MODULATE, ROUNDINGS, SCALED_ADD, assert_within_bounds, both_ways, samples
 from .placement import LAYOUTS, place
 from .probes import count_launches
+from .test_tracers import TRACERS, assert_trace_has_eager_gradients
 
 CASES = {
     "modulate": MODULATE.but(scale=PER_SAMPLE, shift=PER_SAMPLE),
@@ -218,6 +219,25 @@ def test_a_modulated_norm_in_any_layout_and_with_leaves(case, device):
         assert_identical(found, expected, f"{name}: {kind}")
     incoming = incoming_for(expected)
     assert_identical(gradients(fused, arguments, incoming), gradients(unfused, arguments, incoming))
+
+
+def test_a_modulated_norms_results_are_contiguous(device):
+    x, residual = (randn((5, 2, 64), BF16, device).transpose(0, 1) for _ in range(2))
+    norm = (x, None, None, residual, None, *NormOptions(keeps_layout=True).pack(), False)
+    assert all(result.is_contiguous() for result in modulated_norm(*norm, x, None, 1.0, False))
+
+
+@each("case", NORMS)
+def test_a_modulated_norm_of_no_rows(case, device):
+    arguments = case.arguments((2, 0, 64), device)
+    assert_identical(fused(**arguments), unfused(**arguments))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
+@each("trace", TRACERS)
+def test_a_traced_modulated_norm_has_the_eager_gradients(trace, device):
+    case = NORMS["add_rmsnorm"].but(bias=None)
+    assert_trace_has_eager_gradients(trace, case.op, case.arguments((2, 3, 64), device))
 
 
 @each("case", NORMS)

@@ -129,6 +129,7 @@ std::tuple<Tensor, OptionalTensor> norm_and_modulate(NORMKERN_NORM_INPUTS, Optio
                                                      NORMKERN_NORM_OPTIONS, bool centered,
                                                      NORMKERN_MODULATION) {
   const NormInputs norm(input, weight, bias, residual, input_scale, {}, eps, weight_offset, flags);
+  norm.check_fused();
   Parameters parameters = Parameters::of_modulate(norm.input, scale, shift, offset, stepwise);
   const Tensor out = norm.input.new_like();
   const OptionalTensor summed = norm.residual.new_like_if(true);

@@ -133,6 +133,10 @@ void NormInputs::write(NormLauncher launch, const Format& format, const Quantize
       reinterpret_cast<float*>(rms.data));
 }
 
+void NormInputs::check_fused() const {
+  if (out_dtype != input.dtype) refuse("out_dtype", "must be the input's dtype in a fused norm");
+}
+
 void NormInputs::bind(Layout& layout, NormArgs& args) const {
   args.options = options;
   layout.read(input, args.input);

@@ -52,6 +52,9 @@ struct NormInputs {
   void write(NormLauncher, const Format&, const QuantizedBuffers& out, const View& rms,
              const View& summed, const View& normed) const;
 
+  // A kernel that goes on after the norm rounds the norm's result to the input's dtype.
+  void check_fused() const;
+
   // The kernel's arguments, which `layout` fills in.
   void bind(Layout& layout, NormArgs& args) const;
 

@@ -109,6 +109,7 @@ struct FusedInputs {
               std::optional<int64_t> rotary_dim, int64_t rope_flags)
       : norm(input, weight, {}, {}, {}, {}, eps, weight_offset, flags),
         angles(norm.input, cos, sin, rotary_dim, rope_flags, heads) {
+    norm.check_fused();
     if (norm.input.width > kMaxFusedRopeWidth) refuse("input", "is too wide for the fused kernel");
   }
 

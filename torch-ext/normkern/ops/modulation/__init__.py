@@ -9,7 +9,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..._operators.checks import choose
-from . import operators
+from . import fused, operators
+
+# Only `patch` calls `fused`. Importing it here defines its operator along with the family's others.
+__all__ = ["fused", "modulate", "scaled_add"]
 
 _STEPWISE = {"once": False, "stepwise": True}
 

@@ -1,7 +1,7 @@
 """The operator that modulates a norm which has parameters of its own.
 
 It equals `modulate(norm(...))` bit for bit, and runs as those two when a gradient is needed. With a
-residual it normalises the sum, and returns that too.
+residual it normalises the sum, and returns that too. Both results are contiguous.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._operators import define
 from .. import layernorm, rmsnorm
 from ..norm import options
-from ..norm.operators import check_inputs
+from ..norm.operators import check_fused, check_inputs
 from . import operators
 
 
@@ -21,6 +21,7 @@ def _allocate(
     input: Tensor, weight: Any, bias: Any, residual: Any, input_scale: Any, eps: float, *args: Any
 ) -> tuple[Tensor, Tensor | None]:
     check_inputs(input, weight, bias, residual, input_scale, None, eps)
+    check_fused(input, flags=args[1])
     summed = None if residual is None else residual.new_empty(residual.shape)
     return operators.allocate_modulated(input, *args[3:]), summed
 
@@ -28,7 +29,9 @@ def _allocate(
 def _two_steps(
     input: Tensor, weight: Any, bias: Any, residual: Any, input_scale: Any, *args: Any
 ) -> tuple[Tensor, Tensor | None]:
-    packed, centered, modulation = args[:3], args[3], args[4:]
+    eps, weight_offset, flags, centered, *modulation = args
+    check_fused(input, flags)
+    packed = eps, weight_offset, flags & ~options.KEEPS_LAYOUT
     norm = (layernorm if centered else rmsnorm).operators
     if residual is None:
         normed, summed = norm.norm(input, weight, bias, None, *packed), None

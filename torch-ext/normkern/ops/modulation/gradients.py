@@ -57,7 +57,7 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
     # Sums that are complete take their final dtype at once.
     dtypes = [like and (like.dtype if like.shape == striped else torch.float32) for like in sums]
     dtypes.insert(0, for_input and for_input.dtype)
-    of_input, *found = _backward(
+    of_input, *found = backward(
         by_sample(grad, tokens).contiguous(),
         None if input is None else by_sample(input, tokens).contiguous(),
         by_sample(scale, tokens if by_token else 1),
@@ -100,7 +100,7 @@ def _formulas(
 
 
 # The last three arguments ask for the results, each by the position of its dtype in FLOATS.
-_backward = define(
+backward = define(
     "modulation",
     "modulation_backward(Tensor grad, Tensor? input, Tensor scale, float offset, SymInt stripes,"
     " int? for_input, int? for_scale, int? for_addend) -> (Tensor?, Tensor?, Tensor?)",

@@ -35,6 +35,13 @@ def check_inputs(
         raise ValueError(f"eps must not be negative, not {eps}")
 
 
+def check_fused(input: Tensor, flags: int) -> None:
+    """A kernel that goes on after the norm rounds the norm's result to the input's dtype."""
+    out_dtype = NormOptions.unpack(False, 0.0, 0.0, flags).out_dtype
+    if out_dtype not in (None, input.dtype):
+        raise ValueError(f"out_dtype must be the input's dtype in a fused norm, not {out_dtype}")
+
+
 class NormOperators:
     """Three operators, which all end with `NormOptions.pack()`.
 

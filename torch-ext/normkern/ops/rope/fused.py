@@ -17,6 +17,7 @@ from ..._ops import ops
 from ..norm import formulas as norm_formulas
 from ..norm import gradients as norm_gradients
 from ..norm import options as norm_options
+from ..norm.operators import check_fused
 from ..norm.operators import check_inputs as check_norm_inputs
 from ..rmsnorm import operators as rmsnorm
 from . import formulas, operators
@@ -43,6 +44,7 @@ class _Call:
 
     def check(self) -> Rotation:
         check_norm_inputs(self.input, self.weight, None, None, None, None, self.norm[0])
+        check_fused(self.input, flags=self.norm[2])
         return operators.check_inputs(self.by_head(self.input), self.cos, self.sin, *self.rotation)
 
     def normed(self) -> Tensor:
