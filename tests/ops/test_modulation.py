@@ -233,8 +233,8 @@ def test_a_modulated_norm_of_no_rows(case, device):
     assert_identical(fused(**arguments), unfused(**arguments))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
-@each("trace", TRACERS)
+# `torch.jit.trace` raises on any operator that has an optional result.
+@each("trace", {name: trace for name, trace in TRACERS.items() if name != "jit.trace"})
 def test_a_traced_modulated_norm_has_the_eager_gradients(trace, device):
     case = NORMS["add_rmsnorm"].but(bias=None)
     assert_trace_has_eager_gradients(trace, case.op, case.arguments((2, 3, 64), device))
