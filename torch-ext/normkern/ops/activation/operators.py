@@ -95,9 +95,8 @@ act_and_mul_out = define(
 
 def _gradients(grad: Tensor, input: Tensor, up: Tensor | None, *args: Any) -> tuple[Any, ...]:
     gate, factor, gating = operands(input, up, *args[:-2])
-    found: tuple[Any, ...] = formulas.act_and_mul_gradients(grad, gate, factor, gating)
-    if up is None:
-        found = (formulas.join(*found, gating.gate), None)
+    parts = formulas.act_and_mul_gradients(grad, gate, factor, gating)
+    found: tuple[Any, ...] = (formulas.join(*parts, gating.gate), None) if up is None else parts
     return tuple(
         gradient.to(input.dtype).contiguous() if wanted else None
         for gradient, wanted in zip(found, args[-2:])

@@ -32,7 +32,7 @@ class Gating(NamedTuple):
         activation, gate, limit, alpha, up_offset = self
         if limit is None:
             limit = math.inf
-        elif not isinstance(limit, float):
+        elif type(limit) is not float:
             number("limit", limit)
         codes = choose("activation", activation, ACTIVATIONS), choose("gate", gate, GATES)
         return *codes, limit, alpha, up_offset

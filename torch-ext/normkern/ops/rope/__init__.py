@@ -76,16 +76,16 @@ def rmsnorm_rope(
     if weight is not None and weight.shape[-2:] == input.shape[-2:]:
         weight = weight.flatten(-2)
     tables = [table[None] if table.dim() == 1 else table for table in (cos, sin)]
-    args = (input.flatten(-2), weight, *norm, input.shape[-2], *tables, *packed)
+    rows, args = input.flatten(-2), (weight, *norm, input.shape[-2], *tables, *packed)
     if out is None:
-        result = fused.run(None, *args).unflatten(-1, input.shape[-2:])
+        result = fused.run(None, rows, *args).unflatten(-1, input.shape[-2:])
         return result if _heads_are_dense(input) else torch.empty_like(input).copy_(result)
     checks.like("out", out, input, input.dtype)
     if _heads_are_dense(input) and _heads_are_dense(out):
-        fused.run(out.flatten(-2), *args)
+        fused.run(out.flatten(-2), rows, *args)
         return out
     checks.before_copy({"out": out}, {"input": input}, {"weight": weight, "cos": cos, "sin": sin})
-    return out.copy_(fused.run(None, args[0].clone(), *args[1:]).unflatten(-1, input.shape[-2:]))
+    return out.copy_(fused.run(None, rows.clone(), *args).unflatten(-1, input.shape[-2:]))
 
 
 def _heads_are_dense(tensor: Tensor) -> bool:

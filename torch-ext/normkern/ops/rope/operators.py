@@ -69,8 +69,8 @@ def gradients(
 
 
 def _of_rope(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    found = gradients(grad, *ctx.saved_tensors, ctx.packed, any(ctx.needs_input_grad[1:3]))
-    return *found, None, None
+    (input, cos, sin), for_tables = ctx.saved_tensors, any(ctx.needs_input_grad[1:3])
+    return *gradients(grad, input, cos, sin, ctx.packed, for_tables), None, None
 
 
 def _check_out(out: Tensor, input: Tensor, *args: Any) -> None:
