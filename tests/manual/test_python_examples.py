@@ -58,11 +58,8 @@ def test_it_runs(example, device, monkeypatch):
         if not (major >= 10 if "NVFP4" in code else major == 9):
             device = "meta"  # PyTorch has no such product here, but checks its shapes.
     names = names_for(code, device)
-    if "KernelConfig" in code:
-        if device.type == "cpu":
-            pretend_gpu(names["model"], monkeypatch)
-        # The one thing that it would ask the Hub.
-        monkeypatch.setattr("kernels.layer.layer.select_revision_or_version", lambda *_, **__: "v1")
+    if "KernelConfig" in code and device.type == "cpu":
+        pretend_gpu(names["model"], monkeypatch)
     if "doctor" in code:
         with pytest.raises(SystemExit, match="False"):
             exec(code.replace("doctor()", f"doctor('{device}')"), {})
