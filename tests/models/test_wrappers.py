@@ -10,8 +10,8 @@ from torch import nn
 import normkern as nk
 
 from . import zoo
-from .compare import Launches, normal, randomised, relative_error
-from .specimens import WIDTH, block
+from .compare import Launches, assert_same_gradients, normal, randomised, relative_error
+from .specimens import WIDTH, PreNorm, block
 
 both_orders = pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
 
@@ -96,6 +96,50 @@ def test_a_parametrized_weight(patch_first):
     stock, patched = wrapped_twins(block(), wrap, patch_first)
     x = normal(9, WIDTH, dtype=torch.float32)
     check(stock, patched, lambda model: model(x), launches=3)
+
+
+class Partitioned:
+    """Leaves each parameter empty outside its own module's call, as DeepSpeed's ZeRO-3 does."""
+
+    def __init__(self, model, with_shapes):
+        self.whole = {parameter: parameter.data for parameter in model.parameters()}
+        for parameter in self.whole if with_shapes else ():
+            parameter.ds_shape = parameter.shape
+        for module in model.modules():
+            self.release(module)
+
+    def add_hooks(self, model):
+        for module in model.modules():
+            module.register_forward_pre_hook(self.gather)
+            module.register_forward_hook(self.release)
+
+    def gather(self, module, *_):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = self.whole[parameter]
+
+    def release(self, module, *_):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.new_empty(0)
+
+
+@pytest.mark.parametrize("with_shapes", [True, False])
+def test_patching_while_the_weights_are_partitioned(with_shapes, device):
+    stock = randomised(nn.Sequential(PreNorm(), block())).to(device)
+    patched = copy.deepcopy(stock)
+    partitioned = Partitioned(patched, with_shapes)
+    assert nk.patch(patched) == nk.patch(copy.deepcopy(stock))
+    partitioned.add_hooks(patched)
+    x = normal(9, WIDTH, device=device, dtype=torch.float32)
+    with torch.no_grad():
+        check(stock, patched, lambda model: model(x), launches=7)
+
+    # DeepSpeed gathers each parameter again for its backward pass.
+    def gather_all(*_):
+        for module in patched.modules():
+            partitioned.gather(module)
+
+    patched.register_forward_hook(gather_all)
+    assert_same_gradients(patched, stock, x)
 
 
 @pytest.fixture
