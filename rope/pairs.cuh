@@ -13,7 +13,7 @@ constexpr int kPairs = kChunk / 2;  // In a slot.
 struct PairLayout {
   int64_t stride, first, second;
 
-  static NORMKERN_ANYWHERE PairLayout adjacent(int64_t step = 1) { return {2 * step, 0, step}; }
+  static PairLayout adjacent(int64_t step = 1) { return {2 * step, 0, step}; }
   static PairLayout halves(int width, int64_t step = 1) { return {step, 0, width / 2 * step}; }
   static PairLayout one_for_both(int64_t step) { return {step, 0, 0}; }
 
@@ -23,50 +23,81 @@ struct PairLayout {
   }
 };
 
-template <class T>
+// A layout that `has_runs`, as two loads of four elements. That serves every kind without a branch.
 struct Runs {
-  Vector<Chunk<T>::kWords / 2> first, second;
+  int stride, starts[2];
+  bool is_odd[2];  // At a stride of 2: whether each member has the odd columns.
+
+  explicit Runs(const PairLayout& layout)
+      : stride(layout.stride),
+        starts{stride == 1 ? static_cast<int>(layout.first) : 0,
+               stride == 1 ? static_cast<int>(layout.second) : kPairs},
+        is_odd{layout.first == 1, layout.second == 1} {}
 };
 
-// Four pairs as they lie in memory. `arranged` sorts them later, so that no load waits for another.
 template <class T>
-NORMKERN_DEVICE Chunk<T> load_pairs(const T* row, const PairLayout& layout, int pair) {
-  if (layout.stride != 1) {
-    return bit_cast<Chunk<T>>(*reinterpret_cast<const Vectors<T>*>(row + 2 * pair));
-  }
-  const auto run = [&](int offset) {
-    return *reinterpret_cast<const decltype(Runs<T>::first)*>(row + (pair + offset));
-  };
-  return bit_cast<Chunk<T>>(Runs<T>{run(layout.first), run(layout.second)});
+struct TwoRuns {
+  using Run = Vector<Chunk<T>::kWords / 2>;
+  Run first, second;
+};
+
+// As they lie in memory. `arranged` sorts them later, so that no load waits for another.
+template <class T>
+NORMKERN_DEVICE Chunk<T> load_runs(const T* row, unsigned first, unsigned second) {
+  using Run = typename TwoRuns<T>::Run;
+  const TwoRuns<T> runs{*reinterpret_cast<const Run*>(row + first),
+                        *reinterpret_cast<const Run*>(row + second)};
+  return bit_cast<Chunk<T>>(runs);
+}
+
+template <class T>
+NORMKERN_DEVICE Chunk<T> load_pairs(const T* row, const Runs& runs, int pair) {
+  return load_runs(row, pair * runs.stride + runs.starts[0], pair * runs.stride + runs.starts[1]);
+}
+
+// The even or the odd 16-bit elements of two words.
+NORMKERN_DEVICE uint32_t alternate(uint32_t low, uint32_t high, bool odd) {
+  return __byte_perm(low, high, odd ? 0x7632 : 0x5410);
 }
 
 // The four first members, and then the four second ones.
 template <class T>
-NORMKERN_DEVICE Values arranged(const Chunk<T>& loaded, const PairLayout& layout) {
-  const Values values = unpack(loaded);
-  if (layout.stride == 1) return values;
-  Values sorted;
+NORMKERN_DEVICE Chunk<T> arranged(const Chunk<T>& loaded, const Runs& runs) {
+  if (runs.stride == 1) return loaded;
+  constexpr int kHalf = Chunk<T>::kWords / 2;
+  Chunk<T> sorted;
 #pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    sorted.at[i] = layout.first ? values.at[2 * i + 1] : values.at[2 * i];
-    sorted.at[kPairs + i] = layout.second ? values.at[2 * i + 1] : values.at[2 * i];
+  for (int i = 0; i < 2 * kHalf; ++i) {
+    const uint32_t low = loaded.words[i % kHalf * 2], high = loaded.words[i % kHalf * 2 + 1];
+    const bool odd = runs.is_odd[i / kHalf];
+    sorted.words[i] = kIs16Bit<T> ? alternate(low, high, odd) : odd ? high : low;
   }
   return sorted;
 }
 
-// Takes values in the order that `arranged` gives, for a layout of halves or of adjacent columns.
+// From the order that `arranged` gives to that of adjacent columns.
 template <class T>
-NORMKERN_DEVICE void store_pairs(T* row, const PairLayout& layout, int pair, const Values& values) {
-  if (layout.stride == 1) {
-    const auto runs = bit_cast<Runs<T>>(pack<T>(values));
-    using Run = decltype(Runs<T>::first);
-    *reinterpret_cast<Run*>(row + pair) = runs.first;
-    *reinterpret_cast<Run*>(row + (pair + static_cast<int>(layout.second))) = runs.second;
-  } else {
-    Values interleaved;
+NORMKERN_DEVICE Chunk<T> interleaved(const Chunk<T>& members) {
+  constexpr int kHalf = Chunk<T>::kWords / 2;
+  Chunk<T> columns;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) interleaved.at[i] = values.at[i / 2 + i % 2 * kPairs];
-    store_whole(reinterpret_cast<char*>(row + 2 * pair), pack<T>(interleaved));
+  for (int i = 0; i < 2 * kHalf; ++i) {
+    const uint32_t first = members.words[i / 2], second = members.words[kHalf + i / 2];
+    columns.words[i] = kIs16Bit<T> ? alternate(first, second, i % 2) : i % 2 ? second : first;
+  }
+  return columns;
+}
+
+// Takes the order that `arranged` gives, for a layout of halves or of adjacent columns.
+template <class T>
+NORMKERN_DEVICE void store_pairs(T* row, const Runs& runs, unsigned pair, const Chunk<T>& members) {
+  if (runs.stride == 1) {
+    using Run = typename TwoRuns<T>::Run;
+    const auto [first, second] = bit_cast<TwoRuns<T>>(members);
+    *reinterpret_cast<Run*>(row + pair) = first;
+    *reinterpret_cast<Run*>(row + (pair + runs.starts[1])) = second;
+  } else {
+    store_whole(reinterpret_cast<char*>(row + 2 * pair), interleaved(members));
   }
 }
 

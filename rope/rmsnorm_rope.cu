@@ -44,6 +44,7 @@ struct NormThenRope : ProgramDefaults {
 
 void rmsnorm_rope(const NormArgs& norm, const RopeArgs& args, const Operand& out,
                   const Shape& shape, Stream stream) {
+  if (rmsnorm_rope_in_lanes(norm, args, out, shape, stream)) return;
   const Launcher launch =
       staging_launcher(shape, {shape.rows, shape.width}, all_aligned(norm.input, norm.weight, out),
                        stream, {norm.input});

@@ -31,8 +31,10 @@ struct TurnedBack {
     Staged::wait_for_team();  // The previous row may still be in use.
     turn.write(row, Staged::start(), loaded.pairs, loaded.angles);
     Staged::wait_for_team();
-    return row.hold(
-        [&](Slot slot) { return row.trim(bit_cast<Chunk<T>>(Staged::at(slot)), slot); });
+    return row.hold([&](Slot slot) {
+      const Vectors<T> staged = Staged::at(slot);
+      return row.trim(bit_cast<Chunk<T>>(staged), slot);
+    });
   }
 };
 

@@ -1,4 +1,4 @@
-#include "rope/rotation.cuh"
+#include "rope/lanes.cuh"
 
 namespace normkern {
 namespace {
@@ -18,10 +18,36 @@ struct Rope : ProgramDefaults {
   }
 };
 
+template <class Turn>
+struct RopeOfHeads : ProgramDefaults {
+  using T = typename Turn::Element;
+  Operand input, out;
+  Turn turn;
+
+  template <class Row>
+  NORMKERN_DEVICE auto open(Row& row) const {
+    return [&row, source = row.template read<T>(input), to = row.span(out),
+            load_angles = turn.open(row)] {
+      const auto x = row.hold(source);
+      const auto rotate = load_angles();
+      row.template write<T>(to, [&](Slot slot) { return rotate(x(slot)); });
+    };
+  }
+};
+
+bool rope_of_heads(const JoinedHeads& call, Stream stream) {
+  return with_lane_rotation(call.args, call.input, [&](auto turn) {
+    return call.launcher(stream).aligned_rows<Warps<1>, Warps<4>>(
+        RopeOfHeads<decltype(turn)>{{}, call.input, call.out, turn});
+  });
+}
+
 }  // namespace
 
 void rope(const RopeArgs& args, const Operand& input, const Operand& out, const Shape& shape,
           Stream stream) {
+  const auto joined = JoinedHeads::of(args, input, out, shape);
+  if (joined && rope_of_heads(*joined, stream)) return;
   const Launcher launch{shape, {shape.rows, shape.width}, all_aligned(input, out), stream, {input}};
   const auto program = [&](auto turn) { return Rope<decltype(turn)>{{}, input, out, turn}; };
   with_rotation(

@@ -17,13 +17,16 @@ struct RopeArgs {
   int head_width = 0;       // A row consists of one head or several.
   int rotary_width = 0;     // The columns of each head that turn. The rest are copied.
   bool stepwise = false;    // Both products are rounded to the input's type.
-  bool contracted = false;  // The product with the cosine is not rounded, even to fp32.
+  bool contracted = false;  // The products with a are not rounded, even to fp32.
   bool transposed = false;  // The map that takes the result's gradient to the input's.
 };
 
 // `out` may be `input`, unless the pairing moves columns.
 void rope(const RopeArgs&, const Operand& input, const Operand& out, const Shape&, Stream);
 
+// The part of `rmsnorm_rope` that keeps its rows in registers. Returns false if it cannot.
+bool rmsnorm_rope_in_lanes(const NormArgs&, const RopeArgs&, const Operand& out, const Shape&,
+                           Stream);
 void rmsnorm_rope(const NormArgs&, const RopeArgs&, const Operand& out, const Shape&, Stream);
 void rmsnorm_rope_backward(const NormBackwardArgs&, const RopeArgs&, const Shape&, const Workspace&,
                            Stream);

@@ -45,12 +45,15 @@ struct AngleTable {
   }
 };
 
+template <class T>
+constexpr uint32_t kSignBits = kIs16Bit<T> ? 0x80008000 : 0x80000000;
+
 struct Rotation {
   AngleTable cos, sin;
   PairLayout from, to;
   Divisor by_head_width;
   int head_width, rotary_width;
-  float sign;  // Of the sine, in the second member's sum.
+  uint32_t transposed;  // Every bit, or none.
   bool stepwise, contracted;
 
   explicit Rotation(const RopeArgs& args)
@@ -61,7 +64,7 @@ struct Rotation {
         by_head_width(args.head_width),
         head_width(args.head_width),
         rotary_width(args.rotary_width),
-        sign(args.transposed ? -1.0f : 1.0f),
+        transposed(args.transposed ? ~0u : 0u),
         stepwise(args.stepwise && cos.rows.dtype != DType::kFloat32),
         contracted(args.contracted) {
     if (args.pairing != Pairing::kHalves) from = PairLayout::adjacent();
@@ -79,17 +82,34 @@ struct Rotation {
   }
 
   // Each argument has the first members of four pairs, and then the second ones.
-  template <class T>
-  NORMKERN_DEVICE Values turn(const Values& x, const Values& cosines, const Values& sines) const {
-    Values partners;
+  template <class T, class Angle>
+  NORMKERN_DEVICE Chunk<T> turn(const Chunk<T>& x, const Chunk<Angle>& cosines,
+                                const Chunk<Angle>& sines) const {
+    constexpr int kHalf = Chunk<T>::kWords / 2;
+    Chunk<T> partners;  // (-b, a) for each pair (a, b), or (b, -a) in the transpose.
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      partners.at[i] = x.at[kPairs + i] * -sign;
-      partners.at[kPairs + i] = x.at[i] * sign;
+    for (int i = 0; i < kHalf; ++i) {
+      partners.words[i] = x.words[kHalf + i] ^ (kSignBits<T> & ~transposed);
+      partners.words[kHalf + i] = x.words[i] ^ (kSignBits<T> & transposed);
     }
-    const Values across = partners * sines;
-    if (kIs16Bit<T> && stepwise) return unpack(pack<T>(x * cosines)) + unpack(pack<T>(across));
-    return contracted ? multiply_add(x, cosines, across) : x * cosines + across;
+    return combine(x, cosines, partners, sines, [](int i) { return i < kPairs; });
+  }
+
+  // x * cosines + partners * sines. `is_first` tells which elements of x are first members.
+  template <class T, class Angle, class IsFirst>
+  NORMKERN_DEVICE Chunk<T> combine(const Chunk<T>& x, const Chunk<Angle>& cosines,
+                                   const Chunk<T>& partners, const Chunk<Angle>& sines,
+                                   IsFirst is_first) const {
+    if constexpr (kIs16Bit<T>) {
+      if (stepwise) return x * pack<T>(cosines) + partners * pack<T>(sines);
+    }
+    const Values along = unpack(x) * unpack(cosines), across = unpack(partners) * unpack(sines);
+    if (__builtin_expect(!contracted, true)) return pack<T>(along + across);
+    Values turned = multiply_add(unpack(x), unpack(cosines), across);
+    const Values seconds = multiply_add(unpack(partners), unpack(sines), along);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) turned.at[i] = is_first(i) ? turned.at[i] : seconds.at[i];
+    return pack<T>(turned);
   }
 };
 
@@ -98,6 +118,7 @@ template <class T, class Angle>
 struct VectorRotation {
   using Element = T;
   Rotation rotation;
+  Runs from{rotation.from}, to{rotation.to}, cos{rotation.cos.layout}, sin{rotation.sin.layout};
 
   struct Angles {
     Chunk<Angle> cos, sin;
@@ -105,25 +126,26 @@ struct VectorRotation {
 
   template <class Row>
   NORMKERN_DEVICE auto angles(const Row& row) const {
-    return [this, &row, cos = row.span(rotation.cos.rows).data,
-            sin = row.span(rotation.sin.rows).data](Slot slot) {
+    return [this, &row, cosines = row.span(rotation.cos.rows).data,
+            sines = row.span(rotation.sin.rows).data](Slot slot) {
       const Place place = locate(row, slot);
       if (!(place.exists && place.turns)) return Angles{};
-      const auto load = [&](const AngleTable& table, char* start) {
+      const auto load = [&](const AngleTable& table, const Runs& runs, char* start) {
         const auto* const angles = reinterpret_cast<const Angle*>(in_global_memory(start));
-        return load_pairs(angles + place.head * table.head_stride, table.layout, place.pair);
+        return load_pairs(angles + place.head * table.head_stride, runs, place.pair);
       };
-      return Angles{load(rotation.cos, cos), load(rotation.sin, sin)};
+      return Angles{load(rotation.cos, cos, cosines), load(rotation.sin, sin, sines)};
     };
   }
 
   template <class Row>
   NORMKERN_DEVICE auto read(const Row& row, const char* start) const {
-    return [this, &row, start](Slot slot) {
+    return [this, &row, elements = reinterpret_cast<const T*>(start)](Slot slot) {
       const Place place = locate(row, slot);
       if (!place.exists) return Chunk<T>{};
-      const T* const head = reinterpret_cast<const T*>(start) + place.head * rotation.head_width;
-      return load_pairs(head, place.turns ? rotation.from : PairLayout::adjacent(), place.pair);
+      const int first = place.head * rotation.head_width + place.pair * from.stride;
+      return load_runs(elements, place.turns ? first : slot.column,
+                       place.turns ? first + from.starts[1] : slot.column + kPairs);
     };
   }
 
@@ -133,28 +155,27 @@ struct VectorRotation {
     row.each([&](Slot slot) {
       const Place place = locate(row, slot);
       T* const head = reinterpret_cast<T*>(start) + place.head * rotation.head_width;
-      const Values turned = rotation.turn<T>(arranged(pairs(slot), rotation.from),
-                                             arranged(angles(slot).cos, rotation.cos.layout),
-                                             arranged(angles(slot).sin, rotation.sin.layout));
+      const Chunk<T> turned =
+          rotation.turn(arranged(pairs(slot), from), arranged(angles(slot).cos, cos),
+                        arranged(angles(slot).sin, sin));
       if (!place.exists) return;
-      if (__builtin_expect(place.turns, true))
-        return store_pairs(head, rotation.to, place.pair, turned);
+      if (__builtin_expect(place.turns, true)) return store_pairs(head, to, place.pair, turned);
       store_whole(reinterpret_cast<char*>(head + 2 * place.pair), pairs(slot));
     });
   }
 
  private:
   struct Place {
-    int head, pair;
+    unsigned head, pair;
     bool exists, turns;
   };
 
   template <class Row>
   NORMKERN_DEVICE Place locate(const Row& row, Slot slot) const {
-    const int head = rotation.by_head_width.divide(slot.column);
-    const int column = slot.column - head * rotation.head_width;
-    return {head, column >> 1, row.exists() && slot.lies_within(row.width()),
-            column < rotation.rotary_width};
+    const unsigned head = rotation.by_head_width.divide(slot.column);
+    const unsigned column = slot.column - head * rotation.head_width;
+    return {head, column / 2, row.exists() && slot.lies_within(row.width()),
+            static_cast<int>(column) < rotation.rotary_width};
   }
 };
 
@@ -208,9 +229,10 @@ struct ScalarRotation {
         return both(table.layout,
                     [&](int64_t i) { return table.element(row, head * table.head_stride + i); });
       };
-      const Values turned = rotation.turn<T>(
-          both(rotation.from, [&](int i) { return static_cast<float>(in[start + i]); }),
-          of_table(rotation.cos, angles.cos), of_table(rotation.sin, angles.sin));
+      const Values turned = unpack(rotation.turn(
+          pack<T>(both(rotation.from, [&](int i) { return static_cast<float>(in[start + i]); })),
+          pack<float>(of_table(rotation.cos, angles.cos)),
+          pack<float>(of_table(rotation.sin, angles.sin))));
       out[start + pair * rotation.to.stride] = T(turned.at[0]);
       out[start + pair * rotation.to.stride + rotation.to.second] = T(turned.at[kPairs]);
     }

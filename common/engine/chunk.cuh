@@ -127,6 +127,17 @@ NORMKERN_DEVICE Chunk<T> operator*(Chunk<T> a, const Chunk<T>& b) {
   }
 }
 
+// T(a + b), for a 16-bit T. fp32 has so many more bits that rounding to it first changes nothing.
+template <class T>
+NORMKERN_DEVICE Chunk<T> operator+(Chunk<T> a, const Chunk<T>& b) {
+#pragma unroll
+  for (int i = 0; i < Chunk<T>::kWords; ++i) {
+    a.words[i] = bit_cast<uint32_t>(
+        __hadd2_rn(bit_cast<PairOf<T>>(a.words[i]), bit_cast<PairOf<T>>(b.words[i])));
+  }
+  return a;
+}
+
 template <class T>
 NORMKERN_DEVICE Values round_to(const Values& values, DType dtype) {
   return unpack(pack<T>(values, dtype));

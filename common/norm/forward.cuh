@@ -47,30 +47,17 @@ struct Norm {
     };
   }
 
- private:
-  // Loading parameters along with the row hides their latency, unless they crowd it out of the
-  // registers. Then they are read as they are needed, mostly from L1.
-  template <class Row>
-  static constexpr bool kEarly =
-      Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1) <= 64;
-
-  template <bool kHolds, class Row, class Source>
-  static NORMKERN_DEVICE auto hold_if(const Row& row, Source source) {
-    if constexpr (kHolds) {
-      return row.hold(source);
-    } else {
-      return source;
-    }
-  }
-
+  // Calls `store` with the source of the result.
   template <class Row, class Rows, class Gate, class Weight, class Bias, class Store>
   NORMKERN_DEVICE void normalize(Row& row, const Rows& rows, const Gate& gate, const Weight& weight,
                                  const Bias& bias, Store store) const {
     const NormOptions& options = args.options;
     const auto x = [&](Slot slot) { return unpack(rows(slot)); };
     const auto statistics = Statistics::measure(row, x, options.eps);
-    if (kFeatures & kRmsOutput && args.rms && row.is_leader() && row.exists()) {
-      args.rms[row.index()] = sqrtf(statistics.variance);
+    if constexpr (kFeatures & kRmsOutput) {
+      if (args.rms && row.is_leader() && row.exists()) {
+        args.rms[row.index()] = sqrtf(statistics.variance);
+      }
     }
 
     const bool biased = kFeatures & kBias && args.bias;
@@ -106,6 +93,22 @@ struct Norm {
           [&](Slot slot) { return pack<T>(as_asked(slot)); }));
     } else {
       store(as_asked);
+    }
+  }
+
+ private:
+  // Loading parameters along with the row hides their latency, unless they crowd it out of the
+  // registers. Then they are read as they are needed, mostly from L1.
+  template <class Row>
+  static constexpr bool kEarly =
+      Row::kSlots * sizeof(Chunk<Parameter>) * (kFeatures & kBias ? 2 : 1) <= 64;
+
+  template <bool kHolds, class Row, class Source>
+  static NORMKERN_DEVICE auto hold_if(const Row& row, Source source) {
+    if constexpr (kHolds) {
+      return row.hold(source);
+    } else {
+      return source;
     }
   }
 

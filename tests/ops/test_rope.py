@@ -14,6 +14,7 @@ from .backward import gradients
 from .cases import BF16, DTYPES, FP16, FP32, each, randn
 from .compare import assert_identical, differences
 from .glue import (
+    ACROSS_HEADS,
     PAIRINGS,
     RMSNORM_ROPE,
     ROPE,
@@ -69,6 +70,27 @@ def test_every_width_under_every_plan(pairing, device, plans):
         expected = formulas.rope(**arguments)
         for plan in plans():
             assert_identical(nk.rope(**arguments), expected, f"width {width}, {plan}")
+
+
+@each("case", {"rope": ROPE, "per-head": RMSNORM_ROPE, "across-heads": ACROSS_HEADS})
+@each("dtype", {"bf16": BF16, "fp16": FP16})
+@pytest.mark.parametrize("pairing", PAIRINGS[:2])
+def test_heads_that_share_their_angles(pairing, dtype, case, device, plans):
+    """These have kernels of their own. Heads that lie apart in memory take the general ones."""
+    shapes = [(2, 9, 33, 8), (1, 1, 17, 16), (3, 5, 9, 32), (1, 7, 4, 64), (2, 3, 41, 128)]
+    options = itertools.product(ROUNDINGS, (dtype, FP32), (all_pairs, half_of_the_pairs), (0, 1))
+    for (rounding, table_dtype, columns, half), shape in zip(
+        options, itertools.cycle([*shapes, (5, 1, 3, 256), (1, 19, 12, 128)])
+    ):
+        given = {"pairing": pairing, "rounding": rounding, **turning(columns, half, table_dtype)}
+        arguments = case.but(dtype, **given).arguments(shape, device)
+        expected = {"out": stock(case, arguments)}
+        apart = {**arguments, "input": place(arguments["input"], Layout(swapped=(1, 2)))}
+        incoming = {"out": place(expected["out"], Layout(swapped=(1, 2)))}
+        expected |= gradients(case.op, apart, incoming, ["input"])
+        for plan in plans() if device.type == "cuda" else ["the CPU has no plans"]:
+            found = both_ways(case.op, arguments, ["input"])
+            assert_identical(found, expected, f"{shape}, {given}, {plan}")
 
 
 @each_pairing
@@ -241,10 +263,10 @@ def test_contracted_is_cudas_complex_multiplication(dtype, case, cuda):
 
 
 @each_op
-def test_contracted_rounds_only_the_product_with_the_sine(case, device):
+def test_contracted_rounds_only_the_products_of_the_second_member(case, device):
     for width in (128, 26):
         arguments, rows, turns = complex_rotation(case, FP32, width, device)
-        a, b, cos, sin = rows[..., 0::2], rows[..., 1::2], turns.real.double(), turns.imag
+        a, b, cos, sin = rows[..., 0::2].double(), rows[..., 1::2], turns.real, turns.imag
         expected = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).float()
         plain = Rotation("adjacent", width)
         contracted = plain._replace(contracted=True)

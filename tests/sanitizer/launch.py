@@ -60,6 +60,10 @@ def launch(call, device, make_buffer=random_buffer):
 
 
 def _shape(call, name):
+    if head := call.options.get("head_width"):
+        if name == "weight":
+            return (call.width if "across_heads" in call.options else head,)
+        return call.rows, 1 if name in TABLES else call.width // head, head
     if name in PARAMETERS:
         return (call.width,)
     if name in TABLES:
@@ -113,6 +117,9 @@ def _backward(call, inputs):
 
 def _rotate(call, inputs, out):
     options, cos, sin = call.options, inputs["cos"], inputs["sin"]
+    if "head_width" in options:
+        keywords = {key: options[key] for key in ("pairing", "across_heads") if key in options}
+        return [getattr(nk, call.op)(**inputs, **keywords, out=out)]
     if options["tables"] == "interleaved":
         cos, sin = cos[..., 0::2], sin[..., 1::2]
     rotation = {"pairing": options["pairing"], "rotary_dim": _rotary_dim(call)}

@@ -88,6 +88,11 @@ def _rotations(dtype):
             yield "rope", tensors, options
             yield "rmsnorm_rope", normed, options
             yield "rmsnorm_rope_backward", {**normed, "grad": dtype}, options
+        for pairing in PAIRINGS[:2]:
+            usual = {"tables": "full", "pairing": pairing, "head_width": 64}
+            yield "rope", tensors, usual
+            yield "rmsnorm_rope", normed, usual
+            yield "rmsnorm_rope", normed, {**usual, "across_heads": True}
 
 
 def _modulations(dtype):
@@ -136,6 +141,8 @@ def sweep():
         if "rope" in op:
             if op != "rope" and width > MAX_WIDTH:
                 continue
+            if "head_width" in options:
+                width = -(-width // options["head_width"]) * options["head_width"]
             options = _drawn_rotation(op, width, options, choose)
         elif op == "modulated_norm":
             # It cannot write its sum in place. `launch` says why odd rows would need that.

@@ -20,14 +20,14 @@ def rotate(input: Tensor, cos: Tensor, sin: Tensor, rotation: Rotation) -> Tenso
         reads, writes, sin1, sin2 = writes, reads, -sin2, -sin1
     a, b = _split(input.narrow(-1, 0, width), reads)
 
-    def member(own: Tensor, cosine: Tensor, partner: Tensor, sine: Tensor) -> Tensor:
+    def member(of_a: Tensor, of_b: Tensor) -> Tensor:
         if rotation.stepwise:
-            return (own * cosine + partner * sine).float()
-        exact = own.double() if rotation.contracted else own.float()
-        return (exact * cosine + partner.float() * sine).float()
+            return (a * of_a + b * of_b).float()
+        exact = a.double() if rotation.contracted else a.float()
+        return (exact * of_a + b.float() * of_b).float()
 
     # Columns are joined in fp32, because the CPU's autocast refuses the other 16-bit dtype there.
-    turned = _join(member(a, cos1, -b, sin1), member(b, cos2, a, sin2), writes)
+    turned = _join(member(cos1, -sin1), member(sin2, cos2), writes)
     if width < input.shape[-1]:
         turned = torch.cat((turned, input.narrow(-1, width, input.shape[-1] - width).float()), -1)
     return turned.to(input.dtype)

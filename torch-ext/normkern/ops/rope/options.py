@@ -26,7 +26,7 @@ class Rotation(NamedTuple):
     pairing: str = "halves"
     rotary_dim: int | None = None
     stepwise: bool = False
-    # The product with the cosine is not rounded even to fp32, as in CUDA's complex multiplication.
+    # A pair's first member has products that are not rounded, as in CUDA's complex multiplication.
     contracted: bool = False
     # A new result is contiguous, whatever the input's order of dimensions.
     contiguous: bool = False
