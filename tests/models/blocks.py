@@ -14,12 +14,12 @@ def block_names(model):
     return names
 
 
-def fused_blocks(model, patched):
-    """The names of the blocks that `patched`, a report's dict, lists themselves.
+def fused_blocks(model, launchers):
+    """The blocks among `launchers`, the modules whose own forward has launched a kernel.
 
     A patched norm inside a block does not count: the block's own arithmetic still runs as written.
     """
-    return [name for name in block_names(model) if name in patched]
+    return [name for name in block_names(model) if name in launchers]
 
 
 def _holds_a_norm(module):

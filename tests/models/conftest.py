@@ -11,14 +11,13 @@ def pytest_terminal_summary(terminalreporter):
     counts = {}
     for report in terminalreporter.getreports("passed"):
         if count := dict(report.user_properties).get("fused blocks"):
-            name, fused, blocks = count
-            counts[name] = fused, blocks
+            counts[count[0]] = count[1:]
     if counts:
-        fused, blocks = map(sum, zip(*counts.values()))
-        whole = sum(fused == blocks for fused, blocks in counts.values())
+        fused, wholly, blocks = map(sum, zip(*counts.values()))
+        models = sum(fused == blocks for fused, _, blocks in counts.values())
         terminalreporter.line(
-            f"diffusers: {fused} of {blocks} blocks are fused, "
-            f"and every block in {whole} of {len(counts)} transformers"
+            f"diffusers: {fused} of {blocks} blocks are fused, {wholly} of them with no fallback, "
+            f"and every block in {models} of {len(counts)} transformers"
         )
 
 

@@ -1,6 +1,7 @@
 """Checks that `patch` changes none of a tiny model's answers, and that its kernels do run."""
 
 import copy
+import traceback
 from contextlib import ExitStack
 from fnmatch import fnmatch
 from typing import NamedTuple
@@ -27,6 +28,22 @@ class Step(NamedTuple):
         return {key: (x.dtype, x.shape) for key, x in tensors}
 
 
+class _Launchers(Launches):
+    """Notes in which module's own forward each launch is. Hooks would keep norms from fusing."""
+
+    def __init__(self):
+        super().__init__()
+        self.modules = set()
+
+    def __torch_function__(self, *args, **kwargs):
+        before, result = self.total, super().__torch_function__(*args, **kwargs)
+        if self.total > before:
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            call = next(frame for frame in frames if frame.f_code.co_name == "_call_impl")
+            self.modules.add(call.f_locals["self"])
+        return result
+
+
 class Twins:
     """A stock and a patched copy of a `Tiny`'s model."""
 
@@ -47,15 +64,23 @@ class Twins:
             self._check_roundings()
 
     @torch.no_grad()
-    def check_kernels_run(self, unsuited=None):
+    def check_kernels_run(self, unsuited="", unreached=""):
         """Every module that the report lists launches an operator, if the model calls it at all.
 
-        `unsuited` is a glob for the modules whose inputs have a layout that no kernel takes.
+        The exceptions are globs. No kernel takes the calls of the `unsuited` modules, and the
+        report has to say so. The `unreached` ones have their fusion in a branch that is not taken.
         """
-        with Launches() as seen:
+        with _Launchers() as seen:
             self.tiny.run(self.patched)
         assert self.report.patched and seen.total
-        idle = [name for name in self._idle_modules() if not fnmatch(name, unsuited or "")]
+        self.launchers = {name for name, m in self.patched.named_modules() if m in seen.modules}
+        self.fallbacks = self.report.fallbacks  # Before the hooks below add their own.
+        idle = {
+            name: self.fallbacks.get(name, "the report does not say why")
+            for name in self._idle_modules()
+            if not _matches(name, unreached)
+            and not (_matches(name, unsuited) and name in self.fallbacks)
+        }
         assert not idle, f"reported as patched, but ran no operator: {idle}"
 
     def _step(self, model):
@@ -134,6 +159,10 @@ def assert_as_accurate(actual, stock, exact):
     assert actual.kinds() == stock.kinds()
     for ours, theirs, truth in zip(actual.vectors(), stock.vectors(), exact.vectors()):
         assert relative_error(ours, truth) < 2 * relative_error(theirs, truth)
+
+
+def _matches(name, globs):
+    return any(fnmatch(name, glob) for glob in globs.split())
 
 
 def _flat(tensors):

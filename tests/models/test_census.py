@@ -62,7 +62,8 @@ def check_instance(module, device):
                     continue  # It does not take this mix of dtypes, or this layout.
                 with Launches() as seen:
                     assert_same(patched(x, *args[1:], **kwargs), expected)
-                reached |= seen.norms > 0 and input_dtype == parameter_dtype == torch.bfloat16
+                is_plainest = input_dtype == parameter_dtype == torch.bfloat16
+                reached |= is_plainest and any("norm" in name for name in seen.counts)
     return reached
 
 

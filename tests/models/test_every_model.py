@@ -13,14 +13,54 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("wit
 FP32_ONLY = ["FNetForMaskedLM", "MraForMaskedLM"]
 if transformers.__version__.startswith("5.17."):
     FP32_ONLY.append("DeepseekV4ForCausalLM")
-# These modules get a convolution's result, whose rows are not contiguous, and run as written.
+# A convolution or a transpose gives these modules rows that are not dense.
+FIRST_NORM = "transformer_blocks.0.norm1 transformer_blocks.0.norm1.norm"
+# In these models that layout lasts, since each residual add hands it on.
+STREAM = "*blocks.? *blocks.?.*norm[123] *blocks.?.norm1.norm norm_out norm_out.norm"
 UNSUITED = {
     "Inkling2ForCausalLM": "*.v_proj.norm",
     "Inkling2LoopForCausalLM": "*.v_proj.norm",
     "InklingForCausalLM": "*.k_norm",
-    "SanaTransformer2DModel": "*.ff",
-    "SanaVideoTransformer3DModel": "*.ff",
+    "ZayaForCausalLM": "*.self_attn",
+    "AceStepTransformer1DModel": "layers.?.*_norm norm_out",
+    "AnyFlowTransformer3DModel": STREAM,
+    "ChronoEditTransformer3DModel": STREAM,
+    "DiTTransformer2DModel": FIRST_NORM,
+    "DreamLiteTransformer2DModel": FIRST_NORM,
+    "EasyAnimateTransformer3DModel": "norm_final",
+    "HunyuanDiT2DModel": STREAM,
+    "HunyuanImageTransformer2DModel": STREAM,
+    "HunyuanVideo15Transformer3DModel": STREAM,
+    "HunyuanVideoTransformer3DModel": STREAM,
+    "JoyImageEditTransformer3DModel": STREAM,
+    "LatteTransformer3DModel": FIRST_NORM,
+    "LongCatAudioDiTTransformer": "text_conv_layer.?.norm",
+    "MotifVideoTransformer3DModel": STREAM,
+    "PixArtTransformer2DModel": FIRST_NORM,
+    "RFD4ProteinaTransformer": "*.layer_norm_out",
+    "SanaTransformer2DModel": f"*.ff {FIRST_NORM}",
+    "SanaVideoTransformer3DModel": f"*.ff {FIRST_NORM}",
     "SanaWMTransformer3DModel": "*.mlp",
+    "SkyReelsV2Transformer3DModel": STREAM,
+    "Transformer2DModel": FIRST_NORM,
+    "WanVACETransformer3DModel": STREAM,
+    # The kernels lack these formulas.
+    "RoFormerForCausalLM": "*.attention.self",
+    "RoFormerForMaskedLM": "*.attention.self",
+}
+# Layers without a rotation, for the most part.
+UNREACHED = {
+    "Cohere2ForCausalLM": "*.1.self_attn",
+    "Cohere2MoeForCausalLM": "*.1.self_attn",
+    "EsmForMaskedLM": "*.attention.self",
+    "GraniteMoeHybridForCausalLM": "*.self_attn",
+    "Llama4ForCausalLM": "*.3.self_attn",
+    "Llama4TextModel": "*.3.self_attn",
+    "Phi4MultimodalForCausalLM": "model.embed_tokens_extend",
+    "SmolLM3ForCausalLM": "*.1.self_attn",
+    "Zamba2ForCausalLM": "*.self_attn",
+    "AllegroTransformer3DModel": "*.attn[12]",
+    "StableAudioDiTModel": "*.attn[12]",
 }
 
 
@@ -34,8 +74,9 @@ def test_diffusers(name, device, record_property):
     twins = check(diffusion, name, device)
     blocks = block_names(twins.patched)
     assert blocks
-    fused = fused_blocks(twins.patched, twins.report.patched)
-    record_property("fused blocks", (name, len(fused), len(blocks)))
+    fused = fused_blocks(twins.patched, twins.launchers)
+    wholly = [block for block in fused if block not in twins.fallbacks]
+    record_property("fused blocks", (name, len(fused), len(wholly), len(blocks)))
 
 
 @pytest.mark.parametrize("name", pipelines.NAMES)
@@ -50,5 +91,5 @@ def check(library, name, device):
         pytest.skip(f"{name}: {library.LEFT_OUT[name]}")
     twins = Twins(library.build(name), device)
     twins.check_answers(in_bf16=name not in FP32_ONLY)
-    twins.check_kernels_run(UNSUITED.get(name))
+    twins.check_kernels_run(UNSUITED.get(name, ""), UNREACHED.get(name, ""))
     return twins

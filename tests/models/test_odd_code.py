@@ -234,7 +234,7 @@ def keywords(self, a, b):
 
 @odd
 def operators_on_lists(self, a, b):
-    parts = [a] + [b] * 2  # noqa: RUF005
+    parts = [a] + [b] * 2
     return self.norm(parts[0] + parts[2]) * (1 + len(parts))
 
 

@@ -51,9 +51,18 @@ def test_a_reported_module_that_runs_as_written(twins):
         twins.check_kernels_run()
 
 
-def test_a_block_counts_as_fused_only_if_the_report_lists_it():
-    model = diffusion.build("FluxTransformer2DModel", num_single_layers=1).model
+def test_an_unsuited_module_of_which_the_report_says_nothing(twins):
+    twins.report.patched["lm_head"] = "fused"
+    with pytest.raises(AssertionError, match="does not say why"):
+        twins.check_kernels_run(unsuited="lm_head")
+
+
+def test_a_block_counts_as_fused_only_if_its_own_forward_launches():
+    twins = Twins(
+        diffusion.build("FluxTransformer2DModel", num_single_layers=1), torch.device("cpu")
+    )
     blocks = ["transformer_blocks.0", "transformer_blocks.1", "single_transformer_blocks.0"]
-    assert block_names(model) == blocks
-    patched = {"transformer_blocks.0.norm2": "LayerNorm", "transformer_blocks.1": "fused"}
-    assert fused_blocks(model, patched) == ["transformer_blocks.1"]
+    assert block_names(twins.patched) == blocks
+    del twins.patched.transformer_blocks[0].forward  # Its norms and attention stay patched.
+    twins.check_kernels_run()
+    assert fused_blocks(twins.patched, twins.launchers) == blocks[1:]

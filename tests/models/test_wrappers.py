@@ -131,7 +131,8 @@ def test_patching_while_the_weights_are_partitioned(with_shapes, device):
     partitioned.add_hooks(patched)
     x = normal(9, WIDTH, device=device, dtype=torch.float32)
     with torch.no_grad():
-        check(stock, patched, lambda model: model(x), launches=7)
+        # The norms. An activation that has hooks runs as written.
+        check(stock, patched, lambda model: model(x), launches=5)
 
     # DeepSpeed gathers each parameter again for its backward pass.
     def gather_all(*_):
