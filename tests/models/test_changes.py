@@ -1,5 +1,9 @@
 """A patched model follows whatever changes afterwards: in a module, its class or its globals."""
 
+import contextvars
+import threading
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,3 +121,70 @@ def test_a_global(cls, target, value, device, monkeypatch):
     stock, patched, _ = twins(cls().to(device, torch.bfloat16))
     inputs = case.inputs(device, torch.bfloat16)
     check_change(stock, patched, inputs, lambda: monkeypatch.setattr(target, value))
+
+
+def a_namespace():
+    settings = SimpleNamespace(eps=1e-6)
+    return lambda x: rms(x, settings.eps), lambda eps: setattr(settings, "eps", eps)
+
+
+def a_dictionary():
+    settings = {"eps": 1e-6}
+    return lambda x: rms(x, settings["eps"]), lambda eps: settings.update(eps=eps)
+
+
+def a_key_that_is_absent_at_first():
+    settings = {}
+    return lambda x: rms(x, settings.get("eps", 1e-6)), lambda eps: settings.update(eps=eps)
+
+
+def a_default_in_the_class():
+    settings = type("Settings", (), {"eps": 1e-6})()
+    return lambda x: rms(x, settings.eps), lambda eps: setattr(settings, "eps", eps)
+
+
+def a_getter():
+    """As Megatron's `get_args` is."""
+    settings = SimpleNamespace(eps=1e-6)
+
+    def get_settings():
+        return settings
+
+    return lambda x: rms(x, get_settings().eps), lambda eps: setattr(settings, "eps", eps)
+
+
+def a_context_variable():
+    setting = contextvars.ContextVar("eps", default=1e-6)
+    return lambda x: rms(x, setting.get()), setting.set
+
+
+def a_thread_local():
+    settings = threading.local()
+    return lambda x: rms(x, getattr(settings, "eps", 1e-6)), lambda e: setattr(settings, "eps", e)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        a_namespace,
+        a_dictionary,
+        a_key_that_is_absent_at_first,
+        a_default_in_the_class,
+        a_getter,
+        a_context_variable,
+        a_thread_local,
+    ],
+)
+def test_a_setting_outside_the_model(make, device):
+    normalise, set_eps = make()
+
+    class Norm(nn.Module):
+        def forward(self, x):
+            return normalise(x)
+
+    stock, patched, _ = twins(Norm())
+    x = normal(*ROWS, device=device, dtype=torch.float32)
+    before = patched(x)
+    set_eps(0.5)
+    assert not torch.allclose(stock(x), before)
+    assert_same(patched(x), stock(x))

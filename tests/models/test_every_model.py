@@ -44,9 +44,13 @@ UNSUITED = {
     "SkyReelsV2Transformer3DModel": STREAM,
     "Transformer2DModel": FIRST_NORM,
     "WanVACETransformer3DModel": STREAM,
-    # The kernels lack these formulas.
+    # The kernels lack these formulas, or the way in which they round.
+    "BeamForCausalLM": "*.mlp.experts",
+    "FalconH1ForCausalLM": "*.mamba",
     "RoFormerForCausalLM": "*.attention.self",
     "RoFormerForMaskedLM": "*.attention.self",
+    # A recurrence comes between the activation and the product.
+    "RecurrentGemmaForCausalLM": "*.temporal_block",
 }
 # Layers without a rotation, for the most part.
 UNREACHED = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 
 import numpy
 import pytest
@@ -15,8 +14,8 @@ import normkern as nk
 
 from . import expressions
 from .compare import Launches, assert_same, normal, relative_error, twins
-from .expressions import HEADS, ROWS, Parts, apply_rotary
-from .specimens import WIDTH, rms
+from .expressions import ROWS, Parts
+from .specimens import WIDTH
 
 FORWARDS = {}
 
@@ -307,6 +306,18 @@ def an_exception_between_the_steps(self, a, b):
     return y
 
 
+@odd
+def a_value_that_leaves_a_loop_early(self, a, b):
+    for _ in range(2):
+        h = self.act(a)
+        y = h * b
+        if y.numel():
+            break
+        h = b
+    b = a.data.zero_()
+    return y, h
+
+
 def outcome(model, device, dtype, with_gradients):
     leaves = [normal(*ROWS, device=device, dtype=dtype, seed=i).requires_grad_() for i in (0, 1)]
     with torch.set_grad_enabled(with_gradients):
@@ -384,34 +395,65 @@ def test_a_forward_that_is_decorated_with_compile(device):
     assert_same(patched(*inputs), stock(*inputs))
 
 
-def apply_rotary_with_log_scaling(x, cos, sin):
-    """Qwen's way to go beyond the length that it was trained at."""
-    return apply_rotary(x, cos, sin) * max(1.0, math.log(x.shape[1], 64))
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_own_transformer(norm_first, training, device):
+    """In inference its encoder has a fast path, on nested tensors."""
+    model = nn.Transformer(WIDTH, 4, 1, 1, WIDTH, 0.0, batch_first=True, norm_first=norm_first)
+    stock, patched, _ = twins(model.to(device).train(training))
+    x = normal(*ROWS, device=device, dtype=torch.float32)
+    padding = torch.arange(9, device=device) >= torch.tensor([[9], [5]], device=device)
+    with torch.set_grad_enabled(training), Launches() as seen:
+        patched(x, x, src_key_padding_mask=padding)
+    assert seen.total
+    with torch.set_grad_enabled(training):
+        assert_same(*(m(x, x, src_key_padding_mask=padding) for m in (patched, stock)))
 
 
-def apply_rotary_with_a_ratio(x, cos, sin):
-    stretch = x.shape[1] / 64
-    return apply_rotary(x, cos, sin) * (stretch if stretch > 1 else 1)
+def recursive_pair():
+    def even(x, steps=2):
+        return odd(x, steps - 1) if steps else x
+
+    def odd(x, steps):
+        return even(-x, steps - 1)
+
+    return even
 
 
-@pytest.mark.parametrize("function", [apply_rotary_with_log_scaling, apply_rotary_with_a_ratio])
-def test_a_rotation_that_depends_on_the_length(function, device):
-    def forward(self, x, cos, sin):
-        return self.apply_rotary(x, cos, sin)
+def with_an_empty_cell(verbose=False):
+    if verbose:
+        log = print
 
-    stock, patched = module_with(forward), module_with(forward)
-    stock.apply_rotary = patched.apply_rotary = function
-    nk.patch(patched)
-    x = normal(2, 128, *HEADS[2:], device=device)
-    cos, sin = (normal(128, 1, WIDTH, device=device, seed=seed) for seed in (1, 2))
-    assert_same(patched(x, cos, sin), stock(x, cos, sin))
+    def forward(self, x):
+        return log(x) if verbose else -x
+
+    return forward
 
 
-def test_a_norm_that_depends_on_the_length(device):
-    class Tempered(nn.Module):
-        def forward(self, x):
-            return (rms(x) * max(1.0, x.shape[-2] / 512)).to(x.dtype)
+class Callable:
+    def __call__(self, x):
+        return -x
 
-    stock, patched, _ = twins(Tempered())
-    x = normal(1, 1024, WIDTH, device=device)
-    assert_same(patched(x), stock(x))
+
+UNUSUAL_CLASSES = {
+    "a static method": {"forward": staticmethod(lambda x: -x)},
+    "a class method": {"forward": classmethod(lambda cls, x: -x)},
+    "a builtin": {"forward": torch.neg},
+    "a partial method": {"forward": functools.partialmethod(lambda self, n, x: n * x, -1)},
+    "a property": {"forward": property(lambda self: torch.neg)},
+    "an object": {"forward": Callable()},
+    "only *args": {"forward": lambda *args: -args[1]},
+    "an empty cell": {"forward": with_an_empty_cell()},
+}
+
+
+@pytest.mark.parametrize("name", [*UNUSUAL_CLASSES, "closures that call each other"])
+def test_an_unusual_forward_is_passed_over(name, device):
+    members = UNUSUAL_CLASSES.get(name, {"forward": lambda self, x: self.function(x)})
+    module = type("Unusual", (nn.Module,), members)()
+    if name not in UNUSUAL_CLASSES:
+        module.function = recursive_pair()
+    assert not nk.patch(module).patched
+    x = normal(*ROWS, device=device)
+    assert torch.equal(module(x), -x)

@@ -12,11 +12,14 @@ from .compare import Launches, relative_error
 from .pretrained import SMOLLM, folder_of
 
 TEXT = "translate English to German: The river rose all night, and by morning the bridge was gone."
-# The class that loads each, and how many of its modules are patched.
+# The class that loads each, and the operators in one inference.
 MODELS = {
-    SMOLLM: ("AutoModelForCausalLM", 91),
-    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", 32),
-    "openai-community/gpt2": ("AutoModelForCausalLM", 25),
+    SMOLLM: (
+        "AutoModelForCausalLM",
+        {"rmsnorm": 31, "add_rmsnorm": 30, "rope": 60, "act_and_mul": 30},
+    ),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", {"rmsnorm": 32}),
+    "openai-community/gpt2": ("AutoModelForCausalLM", {"layernorm": 13, "add_layernorm": 12}),
 }
 
 
@@ -24,7 +27,7 @@ MODELS = {
 @torch.no_grad()
 def test_same_answers(name, device):
     folder = folder_of(name)
-    loader, count = MODELS[name]
+    loader, operators = MODELS[name]
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
     model = getattr(transformers, loader).from_pretrained(folder, dtype=torch.float32)
     model, inputs = model.to(device), inputs.to(device)
@@ -37,10 +40,10 @@ def test_same_answers(name, device):
         return *scores, model.generate(**inputs, max_new_tokens=8, do_sample=False)
 
     exact, rounded, continuation = answers()
-    assert len(nk.patch(model).patched) == len(nk.patch(narrow).patched) == count
+    assert nk.patch(model) == nk.patch(narrow)
     with Launches() as seen:
         narrow(**inputs, **extra)
-    assert seen.total == count
+    assert seen.counts == operators
 
     our_exact, our_rounded, our_continuation = answers()
     assert torch.equal(our_continuation, continuation)

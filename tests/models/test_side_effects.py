@@ -149,6 +149,20 @@ def test_a_norm_that_counts_its_calls_goes_on_counting(device):
     assert counts == {"calls": 3}
 
 
+def test_a_module_that_prints_or_writes_a_file_is_not_run(tmp_path, capsys):
+    path = tmp_path / "shapes.txt"
+
+    class Logging(nn.Module):
+        def forward(self, x):
+            print("called")
+            with open(path, "a") as file:
+                file.write(f"{x.dim()}\n")
+            return x
+
+    nk.patch(Logging())
+    assert not path.exists() and not capsys.readouterr().out
+
+
 class Positions(nn.Module):
     def __init__(self, max_len):
         super().__init__()
