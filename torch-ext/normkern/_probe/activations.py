@@ -55,14 +55,15 @@ def activation_of(callee: Any, approximate: Any = None) -> Activation | Skip:
     """What `callee(x)` computes, or with an argument, `callee(x, approximate=approximate)`."""
     if callee is _GELU and approximate in (None, "none", "tanh"):
         return _OF_GELU[approximate or "none"]
-    if approximate is None:
-        if callee is _SILU:
-            return _OF_SILU
-        if isinstance(callee, nn.Module):
-            return _of_method(callee) if is_bare(callee) else Skip("its activation has hooks")
-        if type(callee) is MethodType and isinstance(callee.__self__, nn.Module):
-            if callee.__func__ is getattr(type(callee.__self__), callee.__name__, None):
-                return _of_method(callee.__self__, callee.__name__)
+    if approximate is not None:
+        return Unrelated(_UNKNOWN)
+    if callee is _SILU:
+        return _OF_SILU
+    if isinstance(callee, nn.Module):
+        return _of_method(callee) if is_bare(callee) else Skip("its activation has hooks")
+    owner = callee.__self__ if type(callee) is MethodType else None
+    if isinstance(owner, nn.Module) and callee.__func__ is getattr(type(owner), callee.__name__, 0):
+        return _of_method(owner, callee.__name__)
     return Unrelated(_UNKNOWN)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence, MutableSet
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
@@ -17,6 +17,9 @@ ABSENT: Any = object()
 SCALARS = (type(None), bool, int, float, str, torch.dtype)
 # No sample shows what these will give next.
 _UNSTEADY = ("random", "secrets", "time", "os", "numpy.random")
+# A probe would leave its samples in whatever these instructions and methods write to.
+_WRITES_OUTSIDE = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_WRITES_TO_CONTAINERS = {"STORE_SUBSCR", "append", "add", "extend", "pop", "setdefault", "update"}
 
 
 class Dependencies:
@@ -45,6 +48,8 @@ class Dependencies:
         origin = _origin(value)
         if isinstance(value, Tensor) or origin.startswith("numpy.random") or origin in _UNSTEADY:
             raise Unrelated("it reads outside state, such as a tensor or a random generator")
+        if isinstance(value, (MutableSequence, MutableSet, dict)) and names & _WRITES_TO_CONTAINERS:
+            raise Unrelated("it writes to outside state")
         if isinstance(value, (staticmethod, classmethod, MethodType)):
             self.add(value.__func__)
         elif isinstance(value, (property, partial)):
@@ -67,8 +72,15 @@ class Dependencies:
         self._seen.add(function)
         steps = list(_instructions(function.__code__))
         names = {step.argval for step in steps if isinstance(step.argval, str)}
+        names |= {step.opname for step in steps} & {*_WRITES_OUTSIDE, *_WRITES_TO_CONTAINERS}
+        stored = {step.argval for step in steps if step.opname == "STORE_DEREF"}
         if "random" in names:
             raise Unrelated("it draws random numbers")
+        if names & _WRITES_OUTSIDE or stored.intersection(function.__code__.co_freevars):
+            raise Unrelated("it writes to an attribute, or to outside state")
+        # Reloading a file in a notebook replaces these, and keeps the function.
+        for part in filter(partial(getattr, function), ("__code__", "__defaults__")):
+            self._watched.append((partial(getattr, function, part), getattr(function, part)))
         for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
             if name in function.__globals__:
                 self._watch(function.__globals__, function.__globals__, name, names)

@@ -34,7 +34,7 @@ class Formula:
         return by_name.get(self.weight or ""), by_name.get(self.bias or "")
 
     def row_magnitudes(self, dtype: torch.dtype) -> tuple[float, ...]:
-        """Magnitudes of sample rows that show where eps enters, and whether squares overflow fp16."""
+        """For sample rows. They show where eps enters, and whether squares overflow fp16."""
         small = max(self.options.eps**0.5, torch.finfo(dtype).tiny ** 0.5, 1e-12)
         return (1.0, small, 300.0, 8 * small)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any, Callable, Optional, TypeVar
 
 import torch
@@ -38,8 +39,22 @@ def isolated(probe: Callable[..., Result], *args: Any) -> Result | Skip:
         except Skip as skip:
             return type(skip)(*skip.args)  # A traceback would keep the probe's tensors alive.
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    outcome: Future[Result | Skip] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # An executor would refuse once the main thread has returned, as it may have in a server.
+    thread = Thread(target=work)
+    try:
+        thread.start()
+    except RuntimeError:
+        return Skip("Python could not start a thread to probe it in")
+    thread.join()
+    return outcome.result()
 
 
 def can_probe(device: torch.device) -> bool:
@@ -66,6 +81,12 @@ def never_compiled_alone(function: Function) -> Function:
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` has made it."""
+    marks = getattr(function, "__dict__", ())
+    return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
 
 
 def constant_in_traces(function: Function) -> Function:

@@ -56,8 +56,8 @@ class Norm:
     ) -> tuple[NormRecipe | Skip, Any, Any]:
         """The recipe for a call of `module` on `x`'s device and dtype, and its weight and bias."""
         formula, device = self.formula, x.device
-        weight = formula.weight and attribute(module, formula.weight)
-        bias = formula.bias and attribute(module, formula.bias)
+        weight: Any = formula.weight and attribute(module, formula.weight)
+        bias: Any = formula.bias and attribute(module, formula.bias)
         if (formula.weight and type(weight) not in PLAIN_TENSORS) or (
             formula.bias and type(bias) not in PLAIN_TENSORS
         ):

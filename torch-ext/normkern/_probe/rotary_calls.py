@@ -32,10 +32,7 @@ class RotaryRecipe(NamedTuple):
     repeats_tables: bool  # They are those of the result before.
 
     def tables(self, tensors: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        turn, shape = self.turn, self.table_shape
-        cos = turn.cos.of(tensors[turn.cos.position], shape)
-        sin = turn.sin.of(tensors[turn.sin.position], shape)
-        return turn.tables(cos, sin, tensors[turn.position].dtype)
+        return self.turn.tables(tensors, self.table_shape)
 
     def run(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rope(x.float() if self.turn.widens_input else x, cos, sin, *self.packed)

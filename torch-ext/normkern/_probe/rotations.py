@@ -17,11 +17,12 @@ from ..ops.rope import operators
 from ..ops.rope.options import PAIRINGS, Rotation
 from .isolation import MaybeDtype, Skip, autocast_to
 from .samples import Sampler, strides
-from .sandbox import LeadingSize, SlicingSandbox
+from .sandbox import SlicingSandbox
+from .sizes import ComparableSize
 
 # In a sample, each leading size becomes one of these. No width is then mistaken for one.
 _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31)
-_ALL, _EVEN, _ODD = slice(None), slice(0, None, 2), slice(1, None, 2)
+_ALL, _EVEN, _ODD = (None, None, None), (0, None, 2), (1, None, 2)
 
 
 class Outline(NamedTuple):
@@ -36,20 +37,20 @@ class TableView(NamedTuple):
     """How to get a table for `rope` from one of the function's tensors."""
 
     position: int
-    part: int | None  # The real or the imaginary one, of a complex table.
+    is_complex: bool
     columns: tuple[Any, Any, Any]  # A slice's start, stop and step.
     dims: tuple[int | None, ...]  # For each leading dimension of the input, the table's if any.
 
     def shape(self, table: Sequence[int]) -> tuple[int, ...]:
         return (*(1 if dim is None else table[dim] for dim in self.dims), table[-1])
 
-    def of(self, table: Tensor, shape: Sequence[int] | None) -> Tensor:
-        """`shape` is None if the table broadcasts as it is."""
+    def of(self, table: Tensor, shape: Sequence[int] | None) -> Any:
+        """`shape` is None if the table broadcasts as it is. A complex one gives both its parts."""
         if shape is not None:
             table = table.view(shape)
-        if self.part is not None:
-            table = torch.view_as_real(table.resolve_conj()).select(-1, self.part)
-        return table if self.columns == (None, None, None) else table[..., slice(*self.columns)]
+        if self.columns != _ALL:
+            table = table[..., slice(*self.columns)]
+        return torch.view_as_real(table.resolve_conj()).unbind(-1) if self.is_complex else table
 
 
 class Turn(NamedTuple):
@@ -63,16 +64,21 @@ class Turn(NamedTuple):
     narrows_tables: bool = False  # They are cast to the input's dtype first.
     widens_input: bool = False  # The result is fp32, because the tables are.
 
-    def tables(self, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def tables(
+        self, tensors: Sequence[Tensor], shape: Sequence[int] | None
+    ) -> tuple[Tensor, Tensor]:
+        cos = self.cos.of(tensors[self.cos.position], shape)
+        cos, sin = (
+            cos if self.cos.is_complex else (cos, self.sin.of(tensors[self.sin.position], shape))
+        )
         if self.narrows_tables:
+            dtype = tensors[self.position].dtype
             cos, sin = cos.to(dtype), sin.to(dtype)
         return cos, -sin if self.negates_sin else sin
 
     def run(self, tensors: Sequence[Tensor]) -> Tensor:
         x = tensors[self.position]
-        views = [(view, tensors[view.position]) for view in (self.cos, self.sin)]
-        cos, sin = (view.of(table, view.shape(table.shape)) for view, table in views)
-        tables = self.tables(cos, sin, x.dtype)
+        tables = self.tables(tensors, self.cos.shape(tensors[self.cos.position].shape))
         return operators.rope(x.float() if self.widens_input else x, *tables, *self.rotation.pack())
 
 
@@ -123,20 +129,8 @@ def recognise(
     return Rotary(tuple(turns), container)
 
 
-class _ComparableSize(LeadingSize):
-    """A verdict holds only where the same sizes are equal, and the same ones are 1."""
-
-    def __eq__(self, other: object) -> Any:
-        if not isinstance(other, LeadingSize) and other != 1:
-            self._refuse()
-        return int(self) == int(other)  # type: ignore[call-overload]
-
-    def __ne__(self, other: object) -> Any:
-        return not self == other
-
-
 class _RotarySandbox(SlicingSandbox):
-    leading_size = _ComparableSize
+    leading_size = ComparableSize
 
     def __init__(self, primes: set[int]) -> None:
         super().__init__(row_rank=1)
@@ -189,17 +183,15 @@ def _table_views(
 ) -> Iterator[tuple[TableView, TableView]]:
     tables = range(first_table, len(tensors))
     real = [i for i in tables if tensors[i].is_floating_point()]
-    sources: list[Any] = [((i, 0), (i, 1)) for i in tables if tensors[i].is_complex()]
-    sources += [((i, None), (j, None)) for i, j in itertools.permutations(real, 2)]
-    for cos, sin in sources:
-        table = tensors[cos[0]]
-        if table.shape != tensors[sin[0]].shape:
+    sources = [(i, i) for i in tables if tensors[i].is_complex()]
+    for cos, sin in (*sources, *itertools.permutations(real, 2)):
+        table, is_complex = tensors[cos], cos == sin
+        if table.shape != tensors[sin].shape:
             continue
-        half = slice(table.shape[-1] // 2)
-        cuts = ((_ALL, _ALL), (half, half), (_EVEN, _ODD), (_EVEN, _EVEN))
-        for columns, dims in itertools.product(cuts, _placements(table, x)):
-            bounds = [(cut.start, cut.stop, cut.step) for cut in columns]
-            yield TableView(*cos, bounds[0], dims), TableView(*sin, bounds[1], dims)
+        half = (None, table.shape[-1] // 2, None)
+        cuts = [(_ALL, _ALL), (half, half), (_EVEN, _EVEN)] + [(_EVEN, _ODD)] * (not is_complex)
+        for (of_cos, of_sin), dims in itertools.product(cuts, _placements(table, x)):
+            yield TableView(cos, is_complex, of_cos, dims), TableView(sin, is_complex, of_sin, dims)
 
 
 def _placements(table: Tensor, x: Tensor) -> Iterator[tuple[int | None, ...]]:
@@ -215,7 +207,7 @@ def _roundings(turn: Turn, x: Tensor, expected: Tensor) -> Iterator[Turn]:
     once = turn.rotation._replace(contiguous=expected.is_contiguous() and not x.is_contiguous())
     rotations = [once, once._replace(stepwise=True), once._replace(contracted=True)]
     # A sample seldom shows whether a product was contracted. CUDA's complex ones are.
-    if turn.cos.part is not None and x.is_cuda:
+    if turn.cos.is_complex and x.is_cuda:
         rotations.reverse()
     for narrows, rotation in itertools.product((False, True), rotations):
         yield turn._replace(

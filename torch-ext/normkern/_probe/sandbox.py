@@ -10,13 +10,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .isolation import Skip, Unrelated
+from .sizes import LeadingSize
 
 _ARITHMETIC = "add sub mul div truediv pow neg square sqrt rsqrt reciprocal addcmul"
 _STATISTICS = "mean sum var var_mean std norm linalg_norm linalg_vector_norm layer_norm rms_norm"
@@ -28,33 +29,15 @@ _ALLOWED = frozenset(
     f"{_ARITHMETIC} {_STATISTICS} {_ACTIVATIONS} {_CASTS} {_VIEWS} {_QUERIES}".split()
     + [side + name for side in "ri" for name in _ARITHMETIC.split()]  # As in __radd__, __iadd__.
 )
+_SLICES = "getitem setitem chunk split unbind narrow squeeze"
+_JOINS = "cat concat concatenate stack repeat repeat_interleave empty_like zeros_like"
+_COMPLEX = "view_as_complex view_as_real real imag"
 # No sample is this large, so only something like an outer product comes to it.
 _MAX_ELEMENTS = 2**23
 
 
 class Raised(Unrelated):
     """The code itself refused the sample, as it would a real call of that kind."""
-
-
-class LeadingSize(int):
-    """A batch size or sequence length, which code may compute with but not branch on."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Unrelated("it branches on the input's leading sizes")
-
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __mod__ = _refuse
-
-
-def _staying_leading(name: str) -> Callable[..., Any]:
-    def method(size: LeadingSize, *others: Any) -> Any:
-        result = getattr(int, name)(size, *others)
-        return type(size)(result) if type(result) is int else result
-
-    return method
-
-
-for _name in "add radd sub rsub mul rmul floordiv neg".split():
-    setattr(LeadingSize, f"__{_name}__", _staying_leading(f"__{_name}__"))
 
 
 class Sandbox(TorchFunctionMode):
@@ -76,6 +59,8 @@ class Sandbox(TorchFunctionMode):
                 result = function()
         except Skip:
             raise
+        except TypeError as error:
+            raise Unrelated("it uses a size or an argument as a probe cannot") from error
         except Exception as error:
             raise Raised("it does not take rows of its width in the last dimension") from error
         if versions != [tensor._version for tensor in given]:
@@ -125,10 +110,7 @@ class Sandbox(TorchFunctionMode):
 class SlicingSandbox(Sandbox):
     """Also lets code take rows apart and put them together. It may not pick among the rows."""
 
-    allowed = _ALLOWED | frozenset(
-        "getitem setitem chunk split unbind narrow squeeze cat concat concatenate stack repeat"
-        " repeat_interleave view_as_complex view_as_real real imag empty_like zeros_like".split()
-    )
+    allowed = _ALLOWED | frozenset(f"{_SLICES} {_JOINS} {_COMPLEX}".split())
 
     def check(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().check(name, args, kwargs)

@@ -17,6 +17,7 @@ Finding = TypeVar("Finding")
 Shape = tuple[int, ...]
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_CALL = nn.Module.__call__
 _OPAQUE: Any = object()  # In place of an attribute that a probe cannot vouch for.
 # The width at which a parameter is probed while it is sharded away, if nothing tells its own.
 _UNKNOWN_SHAPE = (88,)
@@ -33,7 +34,7 @@ class StandIn:
         self.cls, self.method = type(module), method
         attributes = {**module._modules, **module._buffers, **module._parameters, **vars(module)}
         self.shapes = parameter_shapes(module)
-        self._plain = {k: v if is_plain(v) else _OPAQUE for k, v in attributes.items()}
+        self._plain = {name: _as_seen(value) for name, value in attributes.items()}
         self._plain.pop(method, None)
         self._children = {
             name: StandIn(child)
@@ -80,9 +81,8 @@ class StandIn:
                 return False
         for name, value in self._read.items():
             now = attribute(module, name)
-            if now is not value and not same(now, value):
-                if value is not _OPAQUE or now is ABSENT or is_plain(now):
-                    return False
+            if now is not value and not same(_as_seen(now), value):
+                return False
         for name, standin in self._read_children.items():
             child = attribute(module, name)
             if not (standin.stands_for(child) and is_bare(child)):
@@ -123,6 +123,10 @@ class StandIn:
         if self._is_settled and name not in notes:
             raise Unrelated(f"it reads self.{name} in some calls only")
         return notes.setdefault(name, value)
+
+
+def _as_seen(value: Any) -> Any:
+    return value if value is ABSENT or is_plain(value) else _OPAQUE
 
 
 class Verdict(NamedTuple):
@@ -178,18 +182,17 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
         or state.get("_compiled_call_impl")
-        or type(module).__call__ is not nn.Module.__call__
+        or type(module).__call__ is not _CALL
     )
 
 
 def is_bare(module: nn.Module) -> bool:
     """Whether a call would run its class's forward and nothing else."""
-    if is_scripted(module):
-        return False
     own = module.__dict__.get("forward")
     # Removing a wrapper often leaves the class's forward behind as an instance attribute.
-    is_stock = own is None or own == type(module).forward.__get__(module)
-    return is_stock and not has_hooks(module)
+    if is_scripted(module) or (own is not None and own != type(module).forward.__get__(module)):
+        return False
+    return not has_hooks(module)
 
 
 def is_scripted(module: nn.Module) -> bool:

@@ -20,7 +20,7 @@ _NAME = re.compile(r"(^|_)(gate|\w*glu)$")
 
 
 @functools.cache
-def methods(cls: type[nn.Module]) -> list[str]:
+def methods(cls: type) -> list[str]:
     """The names of those that could be such a gate."""
     found = ((name, inspect.getattr_static(cls, name)) for name in filter(_NAME.search, dir(cls)))
     return [name for name, f in found if inspect.isfunction(f) and f.__code__.co_argcount == 2]

@@ -121,7 +121,8 @@ def _patch_norm(entry: _Entry, rms_only: bool) -> None:
 
 
 def _patch_gates(entry: _Entry) -> None:
-    for name in gates.methods(type(entry.module)):
+    cls: type = type(entry.module)
+    for name in gates.methods(cls):
         with entry.attempt(is_expected=True):
             gate = gate_of(entry.module, name, while_running=False)
             if isinstance(gate, Skip):

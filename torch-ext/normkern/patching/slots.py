@@ -13,6 +13,7 @@ from torch import nn
 
 from .._probe.dependencies import is_from_torch
 from .._probe.isolation import Skip, constant_in_traces, is_traced, never_compiled_alone
+from .._probe.norm_recipes import Norm
 from .handle import Handle, module_of
 
 Method = Callable[..., Any]
@@ -29,6 +30,7 @@ class Notes:
 
     def __init__(self) -> None:
         self.fallbacks: set[str] = set()
+        self.norm: Norm | None = None  # What it last turned out to be.
         self.processors: dict[Any, Method | None] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
@@ -50,13 +52,14 @@ def note(module: nn.Module, reason: object) -> None:
 
 def install(module: nn.Module, name: str, replacement: Method) -> None:
     """`replacement` takes the module and the arguments of its method `name`."""
-    stock, state = inspect.getattr_static(type(module), name), vars(module)
+    cls: type = type(module)
+    stock, state = inspect.getattr_static(cls, name), vars(module)
     if not inspect.isfunction(stock):
         raise Skip(f"its {name} is not an ordinary method")
     slot = next((s for s in _slots(module, name) if _is_replaceable(module, stock, *s)), None)
     if slot is not None:
         holder, key = slot
-        holder[key] = MethodType(_guarded(type(module), name, stock, replacement), Handle(module))
+        holder[key] = MethodType(_guarded(cls, name, stock, replacement), Handle(module))
     elif getattr(state[name], _RUNS, None) is not replacement:
         raise Skip(f"something else has replaced its {name}")
     state[NOTES] = notes(module)

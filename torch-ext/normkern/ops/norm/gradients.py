@@ -58,6 +58,8 @@ class NormGradients:
         scaled_input = input if ctx.needs_input_grad[4] else None
         ctx.save_for_backward(result[1], weight, bias, None, scaled_input, input_scale)
         ctx.packed, ctx.input_dtype = args[5:], input.dtype
+        if not any(ctx.needs_input_grad[i] for i in (0, 3, 4)):
+            ctx.mark_non_differentiable(result[1])  # The weight and bias have no part in the sum.
         ctx.set_materialize_grads(False)
 
     def of_add_norm(self, ctx: Any, grad: Tensor | None, grad_summed: Tensor | None) -> Gradients:

@@ -17,6 +17,7 @@ from ..run.frame import Frame
 from ..run.sites import Site
 from . import source, syntax
 from .dataflow import Flow, Helper
+from .forms import Form
 
 
 def edited(flow: Flow, used: Collection[Site], processors: Mapping[Any, Site], owner: str) -> Any:
@@ -125,7 +126,7 @@ class _Editor:
             return ast.BoolOp(ast.Or(), [_frame("settle"), node])
 
         form, helper = self._flow.forms.get(node), self._flow.helpers.get(node)
-        if form is not None and form.site in self._used:
+        if form is not None and self._needs_site(form):
             call = self._enter(
                 form.site, form.arguments, form.keywords, [*form.operands, form.peeked]
             )
@@ -148,6 +149,13 @@ class _Editor:
         ):
             return _frame("call", node.func, *node.args, keywords=node.keywords)
         return node
+
+    def _needs_site(self, form: Form) -> bool:
+        # In `x + f(norm(x))`, Python's own `+` would need x before the norm could absorb it.
+        is_left_early = form.site.kind in ("add", "mul") and self.holds_steps(
+            getattr(form.operands[0], "id", "")
+        )
+        return form.site in self._used or form.site.kind == "linear" or is_left_early
 
     def _enter(
         self,

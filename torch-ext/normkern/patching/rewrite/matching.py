@@ -46,7 +46,9 @@ def _trees(node: Node, terms: Sequence[Term]) -> Iterator[Tree]:
 
 def _flatten(pattern: Pattern, root: Tree) -> Match | None:
     """None if the model needs a value that the kernel would not keep."""
-    fusion, terms, labels = Fusion(pattern.rule, ""), [], {}
+    fusion = Fusion(pattern.rule, "")
+    terms: list[Term] = []
+    labels: dict[str, str] = {}
 
     def add(tree: Tree, parent: int, position: int) -> bool:
         node, term, index = tree.node, tree.term, len(terms)

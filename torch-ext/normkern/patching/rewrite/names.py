@@ -125,6 +125,8 @@ def _is_norm(value: Any) -> bool:
 def _meaning(value: Any, name: str) -> Meaning:
     if type(value) in (int, float, bool):
         return Meaning("number")
+    if type(value) is nn.Linear:
+        return Meaning("linear")
     if _is_norm(value):
         return Meaning("norm")
     if ROTARY_NAME.search(name):
@@ -134,11 +136,12 @@ def _meaning(value: Any, name: str) -> Meaning:
         return Meaning("join")
     is_named_so = bool(_ACTIVATION_NAME.search(name))
     is_bare_leaf = isinstance(value, nn.Module) and not (value._modules or value._parameters)
-    if is_bare_leaf or inspect.isroutine(value) and (is_named_so or type(value) is not MethodType):
+    is_function = inspect.isroutine(value) and (is_named_so or type(value) is not MethodType)
+    if is_bare_leaf or is_function:
         activation = activation_of(value)
         if not isinstance(activation, Skip):
             return Meaning("activation", activation.name)
-        if is_bare_leaf and is_named_so or not isinstance(activation, Unrelated):
+        if (is_bare_leaf and is_named_so) or not isinstance(activation, Unrelated):
             return Meaning("activation", "activation", str(activation))
     function = value.__func__ if type(value) is MethodType else value
     if inspect.isfunction(function) and not is_from_torch(function):

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..rules import Rule
+from ..rules import RULES, Rule
 
 TENSOR_ROLES = ("rows", "factor", "heads")
 _SIGNS = {"add": "+", "mul": "*"}
@@ -48,7 +48,11 @@ class Pattern(NamedTuple):
 
 
 @functools.cache
-def patterns(rule: type[Rule]) -> list[Pattern]:
+def patterns() -> list[Pattern]:
+    return [pattern for rule in RULES for pattern in _of_rule(rule)]
+
+
+def _of_rule(rule: type[Rule]) -> list[Pattern]:
     """One for each choice of its optional variables."""
     roles = {
         name: annotation.split()[0].lower()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..rules import RULES
 from ..run.sites import Site
 from .dataflow import Flow
 from .matching import Match, matches
@@ -21,9 +20,7 @@ class Selection:
         # A rotation is worth a kernel even with nothing beside it.
         self._rotations: list[Term] = []
         for term in flow.all_terms():
-            found = [
-                m for rule in RULES for pattern in patterns(rule) for m in matches(pattern, term)
-            ]
+            found = [match for pattern in patterns() for match in matches(pattern, term)]
             for match in sorted(found, key=_largest_first):
                 self._consider(match)
             if getattr(term.site, "second", None) and self._accepts([term]):

@@ -1,7 +1,6 @@
 """Turns a function into its syntax tree, and an edited tree back into a function."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -13,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
-from ..._probe.isolation import Skip
+from ..._probe.isolation import Skip, is_compiled
 
 # Python picks among these by what the rest of the file imports, to the same effect.
 _PADDING = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
@@ -44,19 +43,26 @@ def build(
 def layers(function: Any) -> list[Any]:
     """The wrappers that decorators have made, the outermost first, and then the function itself."""
     found = [function]
-    inspect.unwrap(function, stop=lambda wrapper: found.append(wrapper.__wrapped__))
+    while hasattr(found[-1], "__wrapped__") and found[-1].__wrapped__ not in found:
+        found.append(found[-1].__wrapped__)
     return found
 
 
 def rewrap(wrapper: Any, inner: FunctionType) -> FunctionType:
     """A copy of a decorator's wrapper, which calls `inner` in place of what it wraps."""
+    if is_compiled(wrapper):
+        raise Skip(f"its {inner.__name__} is compiled")
     cells = list(getattr(wrapper, "__closure__", None) or ())
-    wrapping = [index for index, cell in enumerate(cells) if cell == CellType(wrapper.__wrapped__)]
+    wrapping = [index for index, cell in enumerate(cells) if _holds(cell, wrapper.__wrapped__)]
     if not (inspect.isfunction(wrapper) and wrapping):
         raise Skip(f"its {inner.__name__} has a decorator that cannot be copied")
     for index in wrapping:
         cells[index] = CellType(inner)
     return _copy(wrapper, wrapper.__code__, cells)
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    return cell != CellType() and cell.cell_contents is value
 
 
 def _copy(original: FunctionType, code: CodeType, cells: list[CellType]) -> FunctionType:

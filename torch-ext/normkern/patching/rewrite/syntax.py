@@ -10,13 +10,15 @@ SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, *COMP
 
 
 def captured_names(function: ast.FunctionDef) -> set[str]:
-    """Those that other code can read, or that change in the middle of an expression."""
+    """Those that other code or a handler can read, or that change within an expression."""
     names: set[str] = set()
     for node in (node for statement in function.body for node in ast.walk(statement)):
         if isinstance(node, (ast.Global, ast.Nonlocal)):
             names.update(node.names)
         elif isinstance(node, ast.NamedExpr):
             names.add(node.target.id)
+        elif isinstance(node, ast.Try) and node.handlers:
+            names.update(stored_names(node))
         elif isinstance(node, SCOPES):
             names |= _outer_names(node)
     return names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...ops.modulation.fused import modulated_norm
-from .roles import Factor, Norm, One, Rows
+from .roles import Factor, Norm, One, Rows, kept_apart
 from .rule import Results, Rule
 
 
@@ -27,12 +27,13 @@ class ModulatedNorm(Rule):
 
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
         norm, offset, added = self.norm, self.one or 0.0, (self.residual, self.gate)
+        scale = self.scale if self.one is None else kept_apart(self.scale)
         if norm.weight is not None or norm.bias is not None:
             options = (*norm.pack_alone(), norm.operators.centered)
-            modulation = (self.scale, self.shift, offset, stepwise)
+            modulation = (scale, self.shift, offset, stepwise)
             return modulated_norm(self.x, *norm.parameters(), *added, *options, *modulation)
         # The scale and shift take the place of the parameters that the norm lacks.
-        inputs, packed = (self.x, self.scale, self.shift), norm.pack(stepwise, dtype, offset)
+        inputs, packed = (self.x, scale, self.shift), norm.pack(stepwise, dtype, offset)
         if self.residual is None:
             return norm.operators.norm(*inputs, None, *packed)
         return norm.operators.add_norm(*inputs, *added, *packed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...ops.modulation.operators import modulate
-from .roles import Factor, One, Rows
+from .roles import Factor, One, Rows, kept_apart
 from .rule import Results, Rule
 
 
@@ -20,4 +20,4 @@ class Modulation(Rule):
         return y if self.shift is None else y + self.shift
 
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
-        return modulate(self.x, self.scale, self.shift, self.one, stepwise)
+        return modulate(self.x, kept_apart(self.scale), self.shift, self.one, stepwise)

@@ -7,19 +7,22 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._probe.activations import Activation
+from ..._probe.activations import Activation as Activation
 from ..._probe.norm_recipes import NormRecipe
 from ..._probe.rotary_calls import RotaryRecipe
 from ...ops.norm.operators import NormOperators
 from ...ops.norm.options import Packed
 from ...ops.rope import fused
 
-__all__ = "Activation Factor Heads Join Norm One Rotation Rows Split Transpose".split()
-
 Rows = Tensor  # All of a pattern's have one shape, with dimensions in their order in memory.
 Factor = Tensor  # It has their width, and broadcasts over them.
 Heads = Tensor  # What is to be rotated, in any layout.
 One = float  # The literal in `1 + scale`.
+
+
+def kept_apart(scale: Tensor) -> Tensor:
+    """Autograd saves `1 + scale` in the model's own steps, so the model may overwrite `scale`."""
+    return scale.clone() if torch.is_grad_enabled() else scale
 
 
 class Norm(NamedTuple):

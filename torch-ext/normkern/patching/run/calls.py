@@ -27,10 +27,10 @@ class HelperCall(Site):
     def enter(self, frame: Frame, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_method = type(callee) is MethodType
         function = callee.__func__ if is_method else callee
-        if function is self._original and function.__code__ is self._code:
-            if is_method is self.is_method:
-                receiver = (callee.__self__,) if is_method else ()
-                return self.copy(*receiver, *args, **kwargs, **{FRAME: frame})
+        is_same = function is self._original and function.__code__ is self._code
+        if is_same and is_method is self.is_method:
+            receiver = (callee.__self__,) if is_method else ()
+            return self.copy(*receiver, *args, **kwargs, **{FRAME: frame})
         slots.note(frame.owner, f"its {self._original.__name__} has changed")
         values = {name: frame.value(value) for name, value in kwargs.items()}
         return frame.call(callee, *map(frame.value, args), **values)

@@ -16,10 +16,8 @@ from .. import norms
 
 # By class, the forward that is known to write to nothing.
 READING_MODULES = {cls: cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
-_READING_FUNCTIONS = frozenset(
-    [getattr, hasattr, isinstance, len, nn.functional.linear]
-    + [getattr(torch, name) for name in "cat chunk sigmoid stack tanh unbind where".split()]
-)
+_READING_FUNCTIONS = {getattr, hasattr, isinstance, len, nn.functional.linear, torch.where}
+_READING_FUNCTIONS |= {torch.cat, torch.chunk, torch.sigmoid, torch.stack, torch.tanh, torch.unbind}
 
 
 def is_harmless(callee: Any, keywords: dict[str, Any]) -> bool:
@@ -39,9 +37,9 @@ def is_harmless(callee: Any, keywords: dict[str, Any]) -> bool:
 def is_private(operands: tuple[Any, ...]) -> bool:
     """Whether this tuple is the only way to the memory of the one tensor in it.
 
-    That is what lets `act(gate(x))` wait for an `up(x)` that has an adapter or a hook. Checkpointing
-    needs the same answer when it repeats a call, though it then holds on to other tensors. So the
-    answer is no wherever it might hold this one.
+    That is what lets `act(gate(x))` wait for an `up(x)` that has an adapter or a hook.
+    Checkpointing needs the same answer when it repeats a call, though it then holds on to other
+    tensors. So the answer is no wherever it might hold this one.
     """
     if len(operands) != 1 or type(operands[0]) is not Tensor:
         return False
@@ -58,7 +56,7 @@ def _may_be_saved(x: Tensor) -> bool:
 
 def _references(operands: tuple[Tensor, ...]) -> tuple[Any, ...]:
     """To the tensor, to the one that it views and to their memory, from Python and from C++."""
-    tensors = [t for t in (operands[0], operands[0]._base) if t is not None]
+    tensors: list[Any] = [t for t in (operands[0], operands[0]._base) if t is not None]
     storage = operands[0].untyped_storage()
     return (
         [(sys.getrefcount(t), t._use_count()) for t in tensors],

@@ -24,7 +24,7 @@ class Step:
     def __init__(
         self,
         site: Site,
-        function: Callable[..., Any],
+        function: Any,
         operands: tuple[Any, ...],
         dtype: torch.dtype,
         role: Any = None,
@@ -87,4 +87,6 @@ class Frame:
                 declined = declined or fusion
         if declined is not None:
             slots.note(self.owner, declined.excuse)
+        elif late := next((f for f in step.site.fusions if f.came_too_late(step)), None):
+            slots.note(self.owner, f"{late.label} has something in between that may need its steps")
         return step.function(*map(self.value, step.operands))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -64,22 +65,26 @@ class Fusion:
             steps.append(step)
         return steps
 
+    def came_too_late(self, last: Step) -> bool:
+        """Whether the steps were there, but something made them run before `last` came."""
+        _, position, site = self.links[0]
+        step = last.operands[position]
+        return type(step) is Step and step.site is site and step.value is not None
+
     def run(self, frame: Frame, steps: list[Step]) -> Tensor | None:
         """The value of the last step, or None if the kernel cannot give it."""
         operands = [steps[parent].operands[position] for parent, position, _, _ in self.leaves]
         tensors = list(map(frame.value, operands))
-        if self.kept is not None:
-            if steps[self.kept].value is not None:
-                return None
-            if self.kept_escapes and torch.is_grad_enabled():
-                if any(tensor.requires_grad for tensor in tensors):
-                    return None
+        if self.kept is not None and steps[self.kept].value is not None:
+            return None
+        if self.kept_escapes and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            return None
         roles = [steps[index].role for _, index in self.roles]
         stepwise = False if self.rule.is_exact else self._rounding(steps, tensors, roles)
         if stepwise is None:
             return None
         try:
-            results = self._bind(tensors, roles).kernel(stepwise, steps[0].dtype)
+            results: Any = self._bind(tensors, roles).kernel(stepwise, steps[0].dtype)
         except ValueError:
             return None
         if results is None:
@@ -87,19 +92,19 @@ class Fusion:
         for step in steps:
             frame.waiting.pop(step, None)
         if type(results) is not tuple:
-            return results  # type: ignore[return-value]
+            return results
         if self.kept is not None:
             steps[self.kept].finish(results[1])
         return results[0]
 
     def _bind(self, tensors: list[Tensor], roles: list[Any]) -> Rule:
         rule = self.rule()
-        variables = rule.__dict__
-        for leaf, tensor in zip(self.leaves, tensors):
-            variables[leaf.name] = tensor
-        for (name, _), role in zip(self.roles, roles):
-            variables[name] = role
+        rule.__dict__ = dict(zip(self._variables, tensors + roles))
         return rule
+
+    @cached_property
+    def _variables(self) -> list[str]:
+        return [leaf.name for leaf in self.leaves] + [name for name, _ in self.roles]
 
     def _rounding(self, steps: list[Step], tensors: list[Tensor], roles: list[Any]) -> bool | None:
         """Whether the kernel has to round stepwise. None if it cannot take this call."""

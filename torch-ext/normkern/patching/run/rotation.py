@@ -30,10 +30,10 @@ class RotationCall(Site):
         if isinstance(call, Skip):
             slots.note(frame.owner, f"its rotary function runs as written, as {call}")
             return frame.call(callee, *map(frame.value, args), **kwargs)
-        if len(args) > 1 and type(args[1]) is Step:
-            if len(call.recipes) < 2 or tensors[1] is not previews[1]:
-                # It is a table, so its value is needed.
-                return self.enter(frame, callee, args[0], frame.value(args[1]), *args[2:], **kwargs)
+        is_second_a_step = len(args) > 1 and type(args[1]) is Step
+        if is_second_a_step and (len(call.recipes) < 2 or tensors[1] is not previews[1]):
+            # It is a table, so its value is needed.
+            return self.enter(frame, callee, args[0], frame.value(args[1]), *args[2:], **kwargs)
 
         results = []
         for index, recipe in enumerate(call.recipes):

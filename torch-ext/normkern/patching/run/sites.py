@@ -7,14 +7,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._operators.checks import FLOATS
 from ..._probe.activations import activation_of
+from ..._probe.dependencies import ABSENT
 from ..._probe.isolation import Skip, autocast_dtype
 from ..._probe.samples import is_addressable, is_row_major
+from ..._probe.standin import attribute
 from .. import norms, slots
 from ..rules.roles import Join, Norm
+from .effects import is_harmless
 from .frame import Frame, Step
 
 if TYPE_CHECKING:
@@ -40,6 +43,12 @@ class Site:
         """A tensor with the dtype, shape and order in memory that the step's value will have."""
         return None
 
+    def note_unfused(self, frame: Frame, *operands: Any) -> None:
+        """For a call in which they are not all `is_operand`."""
+        if self.fusions and all(isinstance(x, (Tensor, Step)) for x in operands):
+            reason = "had a dtype, device or kind of tensor that its kernel does not take"
+            slots.note(frame.owner, f"{self.fusions[0].label} {reason}")
+
 
 def preview(frame: Frame, x: Any) -> Any:
     """`Site.preview`, or the value itself where that is not to be had."""
@@ -56,6 +65,7 @@ class Arithmetic(Site):
         if is_operand(a) and is_operand(b):
             dtype = a.dtype if a.dtype is b.dtype else torch.float32
             return frame.add(Step(self, self._function, (a, b), dtype))
+        self.note_unfused(frame, a, b)
         return self._function(frame.value(a), frame.value(b))
 
 
@@ -81,13 +91,26 @@ class Cast(Site):
         self._method = method
 
     def enter(self, frame: Frame, x: Any, *args: Any, **kwargs: Any) -> Any:
-        target = self.TO.get(self._method) or (*args, *kwargs.values())[0]
+        target: Any = self.TO.get(self._method) or (*args, *kwargs.values())[0]
         if is_operand(x):
             if self._method == "type_as" and is_operand(target) and target.device == x.device:
                 target = target.dtype
             if type(target) is torch.dtype and target in FLOATS:
                 return frame.add(Step(self, operator.methodcaller("to", target), (x,), target))
         return frame.call(getattr(frame.value(x), self._method), *map(frame.value, args), **kwargs)
+
+
+class LinearCall(Site):
+    """Steps can wait for a plain Linear. Going straight to its product pays for the check."""
+
+    kind = "linear"
+
+    def enter(self, frame: Frame, callee: Any, x: Any) -> Any:
+        if type(callee) is nn.Linear and type(x) is Tensor and is_harmless(callee, {}):
+            weight, bias = attribute(callee, "weight"), attribute(callee, "bias")
+            if type(weight) is nn.Parameter and bias is not ABSENT:
+                return nn.functional.linear(x, weight, bias)
+        return frame.call(callee, x)
 
 
 class NormCall(Site):
@@ -102,6 +125,8 @@ class NormCall(Site):
             if not isinstance(recipe, Skip):
                 role = Norm(recipe, weight, bias)
                 return frame.add(Step(self, callee, (x,), recipe.dtype, role))
+        else:
+            self.note_unfused(frame, x)
         return frame.call(callee, frame.value(x))
 
     def preview(self, frame: Frame, step: Step) -> Tensor | None:
