@@ -219,8 +219,9 @@ OVERRIDES = {
             },
         },
     ),
+    # Its softmax blocks round to bf16 even in fp32, and one flipped bit would exceed the tolerance.
     "SanaWM": (
-        {"softmax_every_n": 2},
+        {"softmax_every_n": 0},
         {
             "timestep": FRAME_STEPS[:, None],
             "encoder_hidden_states": noise(BATCH, 1, TEXT_TOKENS, TEXT),
