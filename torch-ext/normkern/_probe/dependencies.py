@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator, Mapping, MutableSequence, MutableSet
-from functools import partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import cache, partial
+from logging import Logger
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -17,8 +19,10 @@ ABSENT: Any = object()
 SCALARS = (type(None), bool, int, float, str, torch.dtype)
 # No sample shows what these will give next.
 _UNSTEADY = ("random", "secrets", "time", "os", "numpy.random")
-# A probe would leave its samples in whatever these instructions and methods write to.
+_UNCHANGING = (*SCALARS, complex, Enum, Logger, BuiltinFunctionType, type(cache(int)))
+# A probe would leave a trace through these instructions, builtins and methods.
 _WRITES_OUTSIDE = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_EFFECTS = {"print", "open", "input", "next", "setattr", "delattr", "exec", "eval", "breakpoint"}
 _WRITES_TO_CONTAINERS = {"STORE_SUBSCR", "append", "add", "extend", "pop", "setdefault", "update"}
 
 
@@ -48,8 +52,6 @@ class Dependencies:
         origin = _origin(value)
         if isinstance(value, Tensor) or origin.startswith("numpy.random") or origin in _UNSTEADY:
             raise Unrelated("it reads outside state, such as a tensor or a random generator")
-        if isinstance(value, (MutableSequence, MutableSet, dict)) and names & _WRITES_TO_CONTAINERS:
-            raise Unrelated("it writes to outside state")
         if isinstance(value, (staticmethod, classmethod, MethodType)):
             self.add(value.__func__)
         elif isinstance(value, (property, partial)):
@@ -57,14 +59,33 @@ class Dependencies:
         elif isinstance(value, FunctionType):
             if not _is_torch(origin) or value.__name__ == "forward":
                 self._add_function(value)
-        elif isinstance(value, (list, set)):
-            self._watched.append((partial(tuple, value), tuple(value)))
-        else:
-            inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            for name in filter(inside.__contains__, names):
+        elif isinstance(value, (tuple, list, set, frozenset, dict)):
+            self._add_container(value, names)
+        elif isinstance(value, (ModuleType, type, nn.Module)):
+            self._add_namespace(value, names)
+        elif not (isinstance(value, _UNCHANGING) or value is ABSENT or _is_torch(origin)):
+            raise Unrelated(f"it reads a {type(value).__name__} from outside, which may change")
+
+    def _add_container(self, container: Any, names: set[str]) -> None:
+        items = container.values() if isinstance(container, dict) else container
+        if not isinstance(container, (tuple, frozenset)):
+            if names & _WRITES_TO_CONTAINERS:
+                raise Unrelated("it writes to outside state")
+            self._watched.append((partial(tuple, items), tuple(items)))
+        if id(container) not in self._seen:
+            self._seen.add(id(container))
+            for item in items:
+                self.add(item, names)
+
+    def _add_namespace(self, namespace: Any, names: set[str]) -> None:
+        is_torchs = is_from_torch(namespace)
+        asks_for_absent = not is_torchs and not names.isdisjoint(("getattr", "hasattr"))
+        for holder in getattr(namespace, "__mro__", (namespace, None))[:-1]:
+            inside = vars(holder)
+            for name in names if asks_for_absent else names.intersection(inside):
                 # Of torch, only the functions that are written in Python ever get replaced.
-                if not _is_torch(origin) or isinstance(inside[name], (FunctionType, ModuleType)):
-                    self._watch(value, inside, name, names)
+                if not is_torchs or isinstance(inside[name], (FunctionType, ModuleType)):
+                    self._watch(holder, inside, name, names)
 
     def _add_function(self, function: FunctionType) -> None:
         if function in self._seen:
@@ -73,21 +94,27 @@ class Dependencies:
         steps = list(_instructions(function.__code__))
         names = {step.argval for step in steps if isinstance(step.argval, str)}
         names |= {step.opname for step in steps} & {*_WRITES_OUTSIDE, *_WRITES_TO_CONTAINERS}
+        loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         stored = {step.argval for step in steps if step.opname == "STORE_DEREF"}
         if "random" in names:
             raise Unrelated("it draws random numbers")
-        if names & _WRITES_OUTSIDE or stored.intersection(function.__code__.co_freevars):
-            raise Unrelated("it writes to an attribute, or to outside state")
+        if (
+            names & _WRITES_OUTSIDE
+            or loaded & _EFFECTS
+            or stored & {*function.__code__.co_freevars}
+        ):
+            raise Unrelated("it has effects, such as writing to an attribute")
         # Reloading a file in a notebook replaces these, and keeps the function.
         for part in filter(partial(getattr, function), ("__code__", "__defaults__")):
             self._watched.append((partial(getattr, function, part), getattr(function, part)))
-        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
-            if name in function.__globals__:
-                self._watch(function.__globals__, function.__globals__, name, names)
+        for name in loaded.intersection(function.__globals__):
+            self._watch(function.__globals__, function.__globals__, name, names)
         for name in names:
             if any(name in vars(cls) for cls in self._classes):
                 self.add_attribute(name, through_super="super" in names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if cell == CellType():
+                raise Unrelated(f"its variable {name} has no value yet")
             if name != "__class__":
                 self._watched.append((partial(getattr, cell, "cell_contents"), cell.cell_contents))
                 self.add(cell.cell_contents, names)
@@ -103,15 +130,16 @@ class Dependencies:
         return value is not ABSENT
 
 
-def is_plain(value: object) -> bool:
+def is_plain(value: object, within: tuple[object, ...] = ()) -> bool:
     """Whether it is immutable and leads to no tensor, so that a verdict can keep it."""
     if isinstance(value, tuple):
-        return all(map(is_plain, value))
+        return all(is_plain(item, within) for item in value)
     if isinstance(value, partial):
-        return is_plain(_parts(value))
+        return is_plain(_parts(value), within)
     if isinstance(value, FunctionType):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        return is_plain((*(item for item in held if item is not value), value.__defaults__))
+        cells = value.__closure__ or ()
+        held = (ABSENT if cell == CellType() else cell.cell_contents for cell in cells)
+        return value in within or is_plain((*held, value.__defaults__), (*within, value))
     if isinstance(value, BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, (ModuleType, type))
     return isinstance(value, SCALARS)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..ops.activation import formulas, operators
 from ..ops.activation.options import ACTIVATIONS, GATES, Gating
-from .isolation import MaybeDtype, Skip, Unrelated, autocast_to, can_probe, isolated
-from .samples import ENOUGH, Sampler, agreement
+from .isolation import MaybeDtype, Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated
+from .samples import ENOUGH, Sampler, agreement, leading_sizes
 from .sandbox import SlicingSandbox
 from .standin import StandIn, Verdicts
 
-# Two of each, since a method is trusted at any rank and width only if it has none built in.
+# Two of each, since a method is trusted at any width only if it has none built in.
 _SHAPES = ((24, 176), (2, 6, 1024))
 
 
@@ -41,20 +41,22 @@ class Gate:
         self.packed = gating.pack()
         self._agrees: dict[tuple[Any, ...], bool] = {}
 
-    def agrees(self, device: torch.device, autocast: MaybeDtype, dtype: torch.dtype) -> bool:
-        """Whether the kernel rounds as the method does, in this kind of call."""
-
-        def probe() -> bool:
-            x = _sample(_SHAPES[0], self._gating.limit).to(device, dtype)
-            with autocast_to(device, autocast):
-                expected = self._standin.run(_ClampingSandbox(), {}, x)
-            actual = operators.act_and_mul(x, None, *self.packed)
-            return expected.dtype == dtype and agreement(actual, expected) >= ENOUGH
-
-        key = (device, autocast, dtype)
-        if key not in self._agrees and can_probe(device):
-            self._agrees[key] = isolated(probe) is True
+    def agrees(self, x: Tensor) -> bool:
+        """Whether the kernel gives the method's result, for this kind of input."""
+        key = (x.device, autocast_dtype(x.device), x.dtype, x.dim())
+        if key not in self._agrees and can_probe(x.device):
+            self._agrees[key] = isolated(self._probe, *key) is True
         return self._agrees.get(key, False)
+
+    def _probe(
+        self, device: torch.device, autocast: MaybeDtype, dtype: torch.dtype, rank: int
+    ) -> bool:
+        row = _SHAPES[0][-1:]
+        x = _sample((*leading_sizes(rank - 1, row), *row), self._gating.limit).to(device, dtype)
+        with autocast_to(device, autocast):
+            expected = self._standin.run_in_both_modes(_ClampingSandbox(), {}, x)
+        actual = operators.act_and_mul(x, None, *self.packed)
+        return expected.dtype == dtype and agreement(actual, expected) >= ENOUGH
 
     def __str__(self) -> str:
         activation, position, limit, alpha, up_offset = self._gating

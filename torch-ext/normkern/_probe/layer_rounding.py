@@ -36,5 +36,7 @@ def _probe(cls: type[nn.Module], gated: bool) -> bool:
     weight = torch.empty(_WIDTH, device="cpu")
     vars(module).update(weight=weight, variance_epsilon=_EPS, activation="silu")
     formula = Formula(NormOptions(eps=_EPS), weight="weight", gate="gate" if gated else None)
-    recipe = Norm(StandIn(module), formula, (_WIDTH,), 2, None).recipe_on_cpu(torch.bfloat16)
+    recipe = Norm(StandIn(module), formula, (_WIDTH,), 2, frozenset([3]), None).recipe_on_cpu(
+        torch.bfloat16
+    )
     return isinstance(recipe, Skip) or recipe.options.stepwise

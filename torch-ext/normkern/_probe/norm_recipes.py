@@ -47,6 +47,8 @@ class Norm:
     # The shape of a row, and the number of leading dimensions, in a call that the module takes.
     row: Shape
     rank: int
+    # Of the inputs on which it was seen to be right. At another, it may do something else.
+    input_ranks: frozenset[int]
     # The one width at which a module without parameters is known to be right, if there is one.
     only_width: int | None
     _recipes: dict[tuple[Any, ...], NormRecipe | Skip] = field(default_factory=dict)
@@ -72,6 +74,9 @@ class Norm:
         )
         return self._recipes.get(call) or self.recipe(Call(*call)), weight, bias
 
+    def knows(self, shape: Shape) -> bool:
+        return len(shape) in self.input_ranks and self.only_width in (None, shape[-1])
+
     def recipe(self, call: Call) -> NormRecipe | Skip:
         if call not in self._recipes:
             if not can_probe(call.device):
@@ -94,7 +99,7 @@ class Norm:
         }
         inputs = [x] if gate is None else [x, gate]
         with autocast_to(call.device, call.autocast):
-            return self.standin.run(Sandbox(len(self.row)), tensors, *inputs)
+            return self.standin.run_in_both_modes(Sandbox(len(self.row)), tensors, *inputs)
 
 
 class NormRecipe:
@@ -111,7 +116,7 @@ class NormRecipe:
 
     def takes(self, x: Tensor) -> bool:
         """False where the kernels would need a copy, or might not be right."""
-        if self.norm.only_width is not None and x.shape[-1] != self.norm.only_width:
+        if not self.norm.knows(x.shape):
             return False
         if x.is_contiguous():
             return True

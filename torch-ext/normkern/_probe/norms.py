@@ -80,12 +80,13 @@ class _Probe:
             except Raised:
                 continue
 
-    def confirms(self, formula: Formula) -> bool:
+    def confirmed_ranks(self, formula: Formula) -> frozenset[int]:
+        """Of the inputs that it takes in both modes. There are none if any result is another."""
         scales = formula.row_magnitudes(torch.float32)
-        calls = [list(self.results(*scales, training=mode)) for mode in (False, True)]
-        return all(calls) and all(
-            self.matches(formula, inputs, result) for inputs, result in itertools.chain(*calls)
-        )
+        modes = [list(self.results(*scales, training=mode)) for mode in (False, True)]
+        if not all(self.matches(formula, *call) for call in itertools.chain(*modes)):
+            return frozenset()
+        return frozenset.intersection(*(frozenset(y.dim() for _, y in calls) for calls in modes))
 
     def matches(self, formula: Formula, inputs: list[Tensor], result: Tensor) -> bool:
         expected, _ = formula.evaluate(self.tensors, *inputs)
@@ -103,13 +104,18 @@ def _recognise_at(probe: _Probe) -> Norm:
     leading = tuple(inputs[0].shape[: -len(probe.row)])
     eps = _measure_eps(probe, formula, leading)
     formula = replace(formula, options=formula.options._replace(eps=eps))
-    if not probe.confirms(formula):
+    ranks = probe.confirmed_ranks(formula)
+    if not ranks:
         raise Skip("it departs from the formula for small inputs, other ranks or in training")
 
     # Parameters fix the width. Without them it is free unless the forward has one built in.
     others = (_Probe(probe.standin, row, probe.gate) for row in _ANY_WIDTHS if row != probe.row)
-    free = formula.weight or formula.bias or all(other.confirms(formula) for other in others)
-    return Norm(probe.standin, formula, probe.row, len(leading), None if free else probe.row[-1])
+    free = (
+        formula.weight or formula.bias or all(o.confirmed_ranks(formula) >= ranks for o in others)
+    )
+    return Norm(
+        probe.standin, formula, probe.row, len(leading), ranks, None if free else probe.row[-1]
+    )
 
 
 def _gate_choices(cls: Any) -> list[str | None]:

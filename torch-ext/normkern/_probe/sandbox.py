@@ -23,10 +23,11 @@ _ARITHMETIC = "add sub mul div truediv pow neg square sqrt rsqrt reciprocal addc
 _STATISTICS = "mean sum var var_mean std norm linalg_norm linalg_vector_norm layer_norm rms_norm"
 _ACTIVATIONS = "silu sigmoid gelu tanh erf"
 _CASTS = "to type type_as float double half bfloat16 clone contiguous"
-_VIEWS = "view view_as reshape flatten unflatten unsqueeze expand expand_as permute transpose"
+_VIEWS = "view view_as reshape reshape_as flatten unflatten unsqueeze expand expand_as"
+_TRANSPOSES = "permute transpose"
 _QUERIES = "shape size dim ndim dtype device is_cuda is_cpu is_floating_point promote_types"
 _ALLOWED = frozenset(
-    f"{_ARITHMETIC} {_STATISTICS} {_ACTIVATIONS} {_CASTS} {_VIEWS} {_QUERIES}".split()
+    f"{_ARITHMETIC} {_STATISTICS} {_ACTIVATIONS} {_CASTS} {_VIEWS} {_TRANSPOSES} {_QUERIES}".split()
     + [side + name for side in "ri" for name in _ARITHMETIC.split()]  # As in __radd__, __iadd__.
 )
 _SLICES = "getitem setitem chunk split unbind narrow squeeze"

@@ -61,6 +61,14 @@ class StandIn:
             raise Unrelated("it does not return one tensor")
         return result
 
+    def run_in_both_modes(
+        self, sandbox: Sandbox, tensors: Mapping[str, Tensor], *inputs: Tensor
+    ) -> Tensor:
+        a, b = (self.run(sandbox, tensors, *inputs, training=mode) for mode in (False, True))
+        if a.dtype != b.dtype or not a.allclose(b, rtol=0, atol=0, equal_nan=True):
+            raise Skip("it rounds in another way while it is trained")
+        return a
+
     def numbers(self) -> list[float]:
         """Its plain numeric attributes, among which are usually its width and eps."""
         values = [v for x in self._plain.values() for v in (x if isinstance(x, tuple) else [x])]

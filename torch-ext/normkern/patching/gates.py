@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from .._probe.gates import gate_of
-from .._probe.isolation import Skip, autocast_dtype
+from .._probe.isolation import Skip
 from .._probe.samples import is_addressable, is_row_major
 from ..ops.activation.operators import act_and_mul
 from . import slots
@@ -33,7 +33,7 @@ def replacement(name: str) -> slots.Method:
         if isinstance(gate, Skip):
             slots.note(module, gate)
         elif len(args) == 1 and not kwargs and _has_pairs(x := args[0]):
-            if gate.agrees(x.device, autocast_dtype(x.device), x.dtype):
+            if gate.agrees(x):
                 return act_and_mul(x, None, *gate.packed)
             slots.note(module, "its gate rounds at steps where the kernels do not")
         else:

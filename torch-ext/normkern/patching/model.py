@@ -78,6 +78,7 @@ class _Entry:
         try:
             yield
         except Skip as skip:
+            skip.__traceback__ = None  # It would close a cycle, and keep the model alive.
             if is_expected or not isinstance(skip, Unrelated):
                 self.skipped.append(str(skip))
 

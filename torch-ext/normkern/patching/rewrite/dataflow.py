@@ -65,6 +65,8 @@ class Flow:
             self._read_parts(node)
             for block in syntax.blocks(node):
                 self._forget(is_reached=self._block(block))
+        elif isinstance(node, (ast.Break, ast.Continue)):
+            self._forget()
         elif pairs := syntax.plain_assignments(node):
             values = [self._evaluate(value) for _, value in pairs]
             for (target, _), value in zip(pairs, values):

@@ -17,7 +17,7 @@ def captured_names(function: ast.FunctionDef) -> set[str]:
             names.update(node.names)
         elif isinstance(node, ast.NamedExpr):
             names.add(node.target.id)
-        elif isinstance(node, ast.Try) and node.handlers:
+        elif isinstance(node, ast.Try):
             names.update(stored_names(node))
         elif isinstance(node, SCOPES):
             names |= _outer_names(node)

@@ -33,7 +33,7 @@ class ModulatedNorm(Rule):
             modulation = (scale, self.shift, offset, stepwise)
             return modulated_norm(self.x, *norm.parameters(), *added, *options, *modulation)
         # The scale and shift take the place of the parameters that the norm lacks.
-        inputs, packed = (self.x, scale, self.shift), norm.pack(stepwise, dtype, offset)
+        inputs, packed = (self.x, scale, kept_apart(self.shift)), norm.pack(stepwise, dtype, offset)
         if self.residual is None:
             return norm.operators.norm(*inputs, None, *packed)
         return norm.operators.add_norm(*inputs, *added, *packed)

@@ -20,9 +20,9 @@ Heads = Tensor  # What is to be rotated, in any layout.
 One = float  # The literal in `1 + scale`.
 
 
-def kept_apart(scale: Tensor) -> Tensor:
-    """Autograd saves `1 + scale` in the model's own steps, so the model may overwrite `scale`."""
-    return scale.clone() if torch.is_grad_enabled() else scale
+def kept_apart(factor: Any) -> Any:
+    """For what a kernel saves for autograd and the model did not, and so may overwrite."""
+    return factor.clone() if factor is not None and torch.is_grad_enabled() else factor
 
 
 class Norm(NamedTuple):

@@ -132,7 +132,7 @@ class Fusion:
             shape = tensor.shape
             if shape[-1] != width or (leaf.role == "rows" and shape != (rows := rows or shape)):
                 return False
-        return all(type(r) is not Norm or r.recipe.norm.only_width in (None, width) for r in roles)
+        return all(type(r) is not Norm or r.recipe.norm.knows(rows or ()) for r in roles)
 
     def _probe(
         self, steps: list[Step], tensors: list[Tensor], roles: list[Any], autocast: MaybeDtype
