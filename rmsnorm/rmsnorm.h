@@ -6,6 +6,7 @@
 namespace normkern {
 
 void rmsnorm(const NormArgs&, const Destination&, const Shape&, Stream);
+void rmsnorm_columns(const NormArgs&, const Columns&, Stream);
 void rmsnorm_quant(const NormArgs&, const Destination&, const Shape&, Stream);
 void gated_rmsnorm(const NormArgs&, const Destination&, const Shape&, Stream);
 

@@ -64,6 +64,9 @@ struct Launcher {
   LargeInputs inputs = {};
   DeviceLimits device = device_limits(stream.device);
 
+  // For kernels whose work is not made of rows.
+  static Launcher on(Stream stream) { return {{}, {}, false, stream}; }
+
   bool is_aligned() const { return aligned && shape.width % kChunk == 0; }
 
   template <class... Choices, class Program>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/destination.h"
+#include "common/planes.h"
 
 namespace normkern {
 
@@ -22,6 +23,12 @@ struct NormArgs {
   Operand residual, summed, input_scale;
   Operand gate;
   float* rms = nullptr;  // One for each row.
+};
+
+// Rows that lie across memory: the input has dense pixels, and `out` those or dense channels.
+struct Columns {
+  PlaneShape shape;
+  Planes input, out;
 };
 
 struct NormBackwardArgs {

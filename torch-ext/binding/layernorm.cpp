@@ -3,7 +3,7 @@
 
 namespace normkern {
 
-constexpr NormLaunchers kLayerNorm{layernorm, layernorm_backward};
+constexpr NormLaunchers kLayerNorm{layernorm, layernorm_columns, layernorm_backward};
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   NormOperators<kLayerNorm>::add_to(library, "layernorm");

@@ -7,11 +7,6 @@
 namespace normkern {
 namespace {
 
-DType dtype_of(const View& view) {
-  if (view.element_bytes == 4) return DType::kFloat32;
-  return view.dtype == aoti_torch_dtype_bfloat16() ? DType::kBFloat16 : DType::kFloat16;
-}
-
 // The leading dimensions that have more than one element, the innermost first.
 Sizes leading_dimensions(const View& input, RowOrder order) {
   Sizes dims;
@@ -89,7 +84,7 @@ std::optional<Shape> Layout::merge_dimensions(RowOrder order) {
   }
   for (const Entry& entry : entries_) {
     const View& view = entry.view;
-    Operand& operand = *entry.operand = {view.data, static_cast<int>(view.width), dtype_of(view)};
+    Operand& operand = *entry.operand = view.shared_row();
     if (count > 0) operand.stride = stride_along(entry, dims[0]);
     for (int run = 1; run < count; ++run) {
       operand.jumps[run - 1] =

@@ -38,10 +38,18 @@ class Layout {
   template <class Launch>
   void run(Launch launch) {
     if (input_.rows() == 0) return;
+    on_device([&](const Workspace&, Stream stream) {
+      launch(arrange(), stream);
+      copy_back();
+    });
+  }
+
+  // Calls `launch(workspace, stream)` on the input's device, for tensors that are not rows.
+  template <class Launch>
+  void on_device(Launch launch) {
     const int device = input_.tensor->get_device_index();
     const torch::stable::accelerator::DeviceGuard guard(device);
-    launch(arrange(), current_stream(device));
-    copy_back();
+    launch(workspace(), current_stream(device));
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "torch-ext/binding/checks.h"
+#include "torch-ext/binding/planes.h"
 
 namespace normkern {
 namespace {
@@ -58,7 +59,9 @@ NormInputs::NormInputs(const Tensor& input_tensor, const OptionalTensor& weight_
 
 Tensor NormInputs::norm(const NormLaunchers& launchers) const {
   const Tensor out = input.new_like(out_dtype, keeps_layout);
-  run(with_gate(gate, launchers.gated, launchers.forward), {"out", out}, View("residual"));
+  const View to("out", out);
+  if (run_on_columns(launchers.columns, to)) return out;
+  run(with_gate(gate, launchers.gated, launchers.forward), to, View("residual"));
   return out;
 }
 
@@ -69,13 +72,13 @@ std::tuple<Tensor, Tensor> NormInputs::add_norm(NormLauncher launch) const {
   return {out, summed};
 }
 
-void NormInputs::write(NormLauncher launch, const View& out, const View& summed) const {
+void NormInputs::write(const NormLaunchers& launchers, const View& out, const View& summed) const {
   check_like(out, input, Dtypes::kAnyFloat);
   if (out.dtype != out_dtype)
     refuse(out.name, "must have the input's dtype, or out_dtype if given");
   check_sum(summed);
   check_writes({out, summed}, {input, residual}, {weight, bias, input_scale});
-  run(launch, out, summed);
+  if (!run_on_columns(launchers.columns, out)) run(launchers.forward, out, summed);
 }
 
 NormGradients NormInputs::backward(const NormLaunchers& launchers, const View& grad,
@@ -145,6 +148,22 @@ void NormInputs::bind(Layout& layout, NormArgs& args) const {
   layout.read(residual, args.residual);
   layout.read(input_scale, args.input_scale);
   layout.read(gate, args.gate);
+}
+
+std::optional<Columns> NormInputs::as_columns(const View& out) const {
+  const int64_t last = input.rank - 1;
+  if (input.strides[last] == 1 || input.width == 1 || input.width > kMaxColumnChannels) return {};
+  const auto is_one_row = [](const View& view) {
+    return !view || (view.rows() == 1 && view.strides[view.rank - 1] == 1);
+  };
+  if (residual || gate || out.dtype != input.dtype || input.rows() == 0) return {};
+  if (!is_one_row(weight) || !is_one_row(bias)) return {};
+  Columns columns;
+  const auto shape = find_planes({{input, columns.input}, {out, columns.out}}, last, false);
+  if (!shape || !columns.input.has_dense_pixels()) return {};
+  if (!columns.out.has_dense_pixels() && columns.out.channel_stride != 1) return {};
+  columns.shape = *shape;
+  return columns;
 }
 
 void NormInputs::check_sum(const View& summed) const {

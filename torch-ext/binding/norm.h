@@ -11,12 +11,14 @@
 namespace normkern {
 
 using NormLauncher = void (*)(const NormArgs&, const Destination&, const Shape&, Stream);
+using ColumnLauncher = void (*)(const NormArgs&, const Columns&, Stream);
 using NormBackwardLauncher = void (*)(const NormBackwardArgs&, const Shape&, const Workspace&,
                                       Stream);
 
 // A norm's kernels. Those for a gate may be absent.
 struct NormLaunchers {
   NormLauncher forward;
+  ColumnLauncher columns;
   NormBackwardLauncher backward;
   NormLauncher gated = nullptr;
   NormBackwardLauncher gated_backward = nullptr;
@@ -44,7 +46,7 @@ struct NormInputs {
 
   Tensor norm(const NormLaunchers&) const;
   std::tuple<Tensor, Tensor> add_norm(NormLauncher) const;
-  void write(NormLauncher, const View& out, const View& summed) const;
+  void write(const NormLaunchers&, const View& out, const View& summed) const;
   NormGradients backward(const NormLaunchers&, const View& grad, const View& grad_summed,
                          int64_t wanted) const;
 
@@ -58,7 +60,19 @@ struct NormInputs {
   // The kernel's arguments, which `layout` fills in.
   void bind(Layout& layout, NormArgs& args) const;
 
+  // Returns false unless the rows lie across memory, and the column kernels take the call.
+  template <class Launch>
+  bool run_on_columns(Launch launch, const View& out) const {
+    const std::optional<Columns> columns = as_columns(out);
+    if (!columns) return false;
+    const NormArgs args{options, input.shared_row(), weight.shared_row(), bias.shared_row()};
+    Layout(input).on_device(
+        [&](const Workspace&, Stream stream) { launch(args, *columns, stream); });
+    return true;
+  }
+
  private:
+  std::optional<Columns> as_columns(const View& out) const;
   void check_sum(const View& summed) const;
   void run(NormLauncher, const View& out, const View& summed, Destination to = {},
            float* rms = nullptr) const;
@@ -87,7 +101,7 @@ struct NormOperators {
   static void norm_out(Tensor out, OptionalTensor summed, NORMKERN_NORM_INPUTS,
                        OptionalTensor residual, OptionalTensor scale, NORMKERN_NORM_OPTIONS) {
     NormInputs(input, weight, bias, residual, scale, {}, eps, weight_offset, flags)
-        .write(kLaunchers.forward, {"out", out}, {"residual", summed});
+        .write(kLaunchers, {"out", out}, {"residual", summed});
   }
 
   static NormGradients backward(Tensor grad, OptionalTensor grad_summed, NORMKERN_NORM_INPUTS,

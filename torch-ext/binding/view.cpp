@@ -22,6 +22,11 @@ int64_t View::rows() const {
   return count;
 }
 
+DType View::kernel_dtype() const {
+  if (element_bytes != 2) return DType::kFloat32;
+  return dtype == aoti_torch_dtype_bfloat16() ? DType::kBFloat16 : DType::kFloat16;
+}
+
 Sizes View::shape_with(int64_t last) const {
   Sizes shape(sizes, sizes + rank);
   shape.back() = last;

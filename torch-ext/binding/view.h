@@ -6,6 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "common/operand.h"
+
 namespace normkern {
 
 using torch::stable::Tensor;
@@ -36,6 +38,10 @@ struct View {
   int64_t size(int64_t dim) const { return dim == rank - 1 ? width : sizes[dim]; }
   int64_t stride_bytes(int64_t dim) const { return strides[dim] * element_bytes; }
   int64_t rows() const;
+  DType kernel_dtype() const;
+
+  // Its first row, as an operand that all rows share.
+  Operand shared_row() const { return {data, static_cast<int>(width), kernel_dtype()}; }
 
   // The sizes of the leading dimensions, and then `last`.
   Sizes shape_with(int64_t last) const;

@@ -10,6 +10,7 @@ from .ops.activation import (
     silu_and_mul,
     silu_and_mul_quant,
 )
+from .ops.groupnorm import channel_rmsnorm, groupnorm
 from .ops.layernorm import add_layernorm, layernorm, layernorm_quant
 from .ops.modulation import modulate, scaled_add
 from .ops.quantize.operators import quantize
@@ -28,9 +29,11 @@ __all__ = [
     "act_and_mul_quant",
     "add_layernorm",
     "add_rmsnorm",
+    "channel_rmsnorm",
     "doctor",
     "gated_rmsnorm",
     "gelu_and_mul",
+    "groupnorm",
     "inplace_rms_norm",
     "layernorm",
     "layernorm_quant",

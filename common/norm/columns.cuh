@@ -1,0 +1,159 @@
+// Runs a norm on rows that lie across memory, as the channels of a channels-first tensor do.
+//
+// A thread loads eight neighbouring pixels of eight channels, and so holds one chunk of each of
+// eight rows. Their sums follow the tree of reduce.cuh, so the results have the row kernels' bits.
+#pragma once
+
+#include "common/engine/launch.cuh"
+#include "common/engine/pieces.cuh"
+#include "common/norm/args.h"
+
+namespace normkern {
+
+constexpr int kColumnThreads = kMaxColumnChannels / kChunk;
+
+// The threads of a block that share a pixel, with what a norm asks of a `Row`.
+class Column {
+ public:
+  NORMKERN_DEVICE Column(int width, float inverse_width)
+      : width_(width), inverse_width_(inverse_width) {}
+
+  NORMKERN_DEVICE int width() const { return width_; }
+  NORMKERN_DEVICE float inverse_width() const { return inverse_width_; }
+  NORMKERN_DEVICE Slot slot() const { return {0, static_cast<int>(threadIdx.y) * kChunk, 0}; }
+  NORMKERN_DEVICE bool for_any_neighbor(bool is_so) const { return __syncthreads_or(is_so); }
+
+  NORMKERN_DEVICE Values trim(const Values& values, Slot slot) const {
+    return first_of(values, width_ - slot.column);
+  }
+
+  // A warp's lanes hold a few chunks of each pixel. Each then takes the sums of two warps.
+  template <class Source>
+  NORMKERN_DEVICE auto sum(Source terms) {
+    using Sums = decltype(terms(slot()));
+    __shared__ Sums of_warps[2][kColumnThreads / kWarp][kWarp];
+    auto& shared = of_warps[turn_ ^= 1];  // A slow warp may still be reading the other.
+    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % kWarp;
+    shared[thread / kWarp][lane] = within_warp(terms(slot()));
+    __syncthreads();
+    const unsigned first = 2 * (lane >> (__ffs(blockDim.x) - 1));
+    const auto of_warp = [&](unsigned warp) {
+      return warp * kWarp < blockDim.x * blockDim.y ? shared[warp][lane] : Sums{};
+    };
+    const Sums totals = within_warp(map(Add{}, of_warp(first), of_warp(first + 1)));
+    return map([](float total) { return __fadd_rn(total, 0.0f); }, totals);
+  }
+
+ private:
+  template <class Sums>
+  static NORMKERN_DEVICE Sums within_warp(Sums sums) {
+    for (unsigned distance = blockDim.x; distance < kWarp; distance *= 2) {
+      sums = map([&](float sum) { return Add{}(sum, __shfl_xor_sync(~0u, sum, distance)); }, sums);
+    }
+    return sums;
+  }
+
+  int width_;
+  float inverse_width_;
+  int turn_ = 0;
+};
+
+// Element `to` of `chunk` becomes element `from` of `source`.
+template <class T>
+NORMKERN_DEVICE void insert(Chunk<T>& chunk, int to, const Chunk<T>& source, int from) {
+  if constexpr (kIs16Bit<T>) {
+    const unsigned bytes = from % 2 ? 0x76 : 0x54;
+    chunk.words[to / 2] = __byte_perm(chunk.words[to / 2], source.words[from / 2],
+                                      to % 2 ? bytes << 8 | 0x10 : 0x3200 | bytes);
+  } else {
+    chunk.words[to] = source.words[from];
+  }
+}
+
+struct ColumnGrid {
+  Planes input, out;
+  PlaneShape shape;
+  Divisor by_tiles, by_inner;
+  unsigned tiles;
+  float inverse_width;
+  bool loads_vectors, stores_vectors;
+};
+
+template <class T, class Op>
+__global__ void __maxnreg__(kIs16Bit<T> ? 96 : 128)
+    column_kernel(const __grid_constant__ ColumnGrid grid, const __grid_constant__ Op op) {
+  const unsigned plane = grid.by_tiles.divide(blockIdx.x), outer = grid.by_inner.divide(plane);
+  const int64_t inner = plane - outer * grid.shape.outer[0];
+  const int64_t pixel =
+      (int64_t{blockIdx.x - plane * grid.tiles} * blockDim.x + threadIdx.x) * kChunk;
+  Column column(grid.shape.channels, grid.inverse_width);
+  const int channel = column.slot().column, channels = grid.shape.channels - channel;
+  const int pixels = min(grid.shape.pixels - pixel, int64_t{kChunk});
+  T* const from = grid.input.at<T>(inner, outer, channel, pixel);
+  T* const to = grid.out.at<T>(inner, outer, channel, pixel);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Chunks<T, kChunk> tile = load_pieces<T, kChunk>(grid.loads_vectors, [&](int i) {
+    return Piece<T>{from + i * grid.input.channel_stride, i < channels ? pixels : 0};
+  });
+  const auto own = [&](int i) { return channel + i; };
+  const Chunk<Any> weight = as_any(gather<kChunk>(op.args.weight, 0.0f, own));
+  const Chunk<Any> bias = as_any(gather<kChunk>(op.args.bias, 0.0f, own));
+  const bool transposes = grid.out.pixel_stride != 1;
+#pragma unroll
+  for (int p = 0; p < kChunk; ++p) {
+    Values x;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) x.at[i] = unpack(tile.at[i]).at[p];
+    const auto rows = [&](Slot) { return pack<float>(x); };
+    Chunk<T> result;
+    op.normalize(
+        column, rows, /*gate=*/rows, [&](Slot) { return weight; }, [&](Slot) { return bias; },
+        [&](auto normed) { result = pack<T>(normed(column.slot())); });
+    if (transposes) {
+      const Piece<T> piece{to + p * grid.out.pixel_stride, p < pixels ? channels : 0};
+      store_piece(grid.stores_vectors, piece, result);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) insert(tile.at[i], p, result, i);
+  }
+  if (transposes) return;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const Piece<T> piece{to + i * grid.out.channel_stride, i < channels ? pixels : 0};
+    store_piece(grid.stores_vectors, piece, tile.at[i]);
+  }
+}
+
+// `make_op` takes a value of the input's type, and gives something with `Norm::normalize`.
+template <class MakeOp>
+void run_on_columns(const Columns& call, Stream stream, MakeOp make_op) {
+  const PlaneShape& shape = call.shape;
+  const int chunks = ceil_div(shape.channels, kChunk);
+  // As many pixels side by side as leave a lane for every two warps.
+  int octets = kWarp;
+  const auto warps = [&] { return ceil_div(chunks * octets, kWarp); };
+  while (warps() > std::min(2 * kWarp / octets, kColumnThreads / kWarp)) octets /= 2;
+
+  const int64_t tiles = ceil_div(shape.pixels, octets * kChunk);
+  const int64_t blocks = tiles * shape.outer[0] * shape.outer[1];
+  if (blocks > INT_MAX) throw std::invalid_argument("input has too many rows for one launch");
+  const ColumnGrid grid{call.input,
+                        call.out,
+                        shape,
+                        Divisor(tiles),
+                        Divisor(shape.outer[0]),
+                        static_cast<unsigned>(tiles),
+                        1.0f / shape.channels,
+                        call.input.has_vectors(/*of_pixels=*/true, shape),
+                        call.out.has_vectors(call.out.has_dense_pixels(), shape)};
+  with_type(call.input.dtype, [&](auto type) {
+    const auto op = make_op(type);
+    Launcher::on(stream).kernel(column_kernel<decltype(type), std::decay_t<decltype(op)>>,
+                                dim3(blocks), dim3(octets, warps() * kWarp / octets), 1, 0, grid,
+                                op);
+  });
+}
+
+}  // namespace normkern

@@ -1,0 +1,91 @@
+// GroupNorm in three launches: the sums of each tile, the moments of each group, and the result.
+#include "groupnorm/tiles.cuh"
+
+namespace normkern {
+namespace {
+
+// Of the elements and of their squares. A thread adds them in fp32, but as distances from its own
+// first element, so that it loses nothing to a mean that is far from zero.
+struct SumTiles {
+  static constexpr bool kSums = true;
+  static constexpr int kResidentBlocks = 4;
+  Sums* partials;
+
+  template <class Share>
+  NORMKERN_DEVICE void run(Share& share, const GroupNormArgs& args) const {
+    typename Share::PerChannel pivot{}, distances{}, squares{};
+    int count = 0;
+    share.each_batch([&] {
+      const auto chunks = share.load(args.input);
+#pragma unroll
+      for (int i = 0; i < Share::kChannels; ++i) {
+        if (count == 0) pivot.at[i] = unpack(chunks.at[0]).at[i];
+      }
+#pragma unroll
+      for (int i = 0; i < Share::kBatch; ++i) {
+        const Values d = unpack(chunks.at[i]) + spread(pivot) * -1.0f;
+        distances = share.add(distances, d, i);
+        squares = share.add(squares, d * d, i);
+        count += Share::kChannels == 1 ? max(share.count(i), 0) : share.count(i) > 0;
+      }
+    });
+    share.save(partials, [&](int i) {
+      const double center = pivot.at[i], sum = center * count + distances.at[i];
+      return Sums{sum, center * (sum + distances.at[i]) + squares.at[i]};
+    });
+  }
+};
+
+struct FindMoments {
+  const Sums* partials;
+  int64_t group_partials;
+  double inverse_size;
+  float eps;
+  Moments* moments;
+
+  NORMKERN_DEVICE Sums term(int64_t group, int64_t i) const {
+    return partials[group * group_partials + i];
+  }
+
+  NORMKERN_DEVICE void finish(int64_t group, const Sums& total) const {
+    const double mean = total.first * inverse_size;
+    const float variance = total.second * inverse_size - mean * mean;
+    moments[group] = {static_cast<float>(mean), rsqrtf(at_least(variance, 0.0f) + eps)};
+  }
+};
+
+struct Normalize {
+  static constexpr bool kSums = false;
+  static constexpr int kResidentBlocks = 3;
+  Planes out;
+
+  template <class Share>
+  NORMKERN_DEVICE void run(Share& share, const GroupNormArgs& args) const {
+    const auto affine = share.affine();
+    share.each_batch([&] {
+      const auto chunks = share.load(args.input);
+#pragma unroll
+      for (int i = 0; i < Share::kBatch; ++i) {
+        share.store(out, i, affine.result(unpack(chunks.at[i]), args.silu));
+      }
+    });
+  }
+};
+
+}  // namespace
+
+void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, const Workspace& workspace,
+               Stream stream) {
+  if (groupnorm_in_rows(args, eps, out, stream)) return;
+  const Pass<SumTiles> sums(args, {});
+  const Pass<Normalize> results(args, {out});
+  Sums* const partials = borrow<Sums>(workspace, sums.grid().partials(args.shape));
+  const int64_t group_partials = int64_t{args.group_channels()} * sums.grid().tiles;
+  sums.run({partials}, stream);
+  find_totals(args.all_groups(), group_partials,
+              FindMoments{partials, group_partials, 1.0 / args.group_size(), eps, args.moments},
+              stream);
+  results.run({out}, stream);
+}
+
+}  // namespace normkern
