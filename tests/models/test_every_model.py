@@ -40,7 +40,7 @@ UNSUITED = {
     "RFD4ProteinaTransformer": "*.layer_norm_out",
     "SanaTransformer2DModel": f"*.ff {FIRST_NORM}",
     "SanaVideoTransformer3DModel": f"*.ff {FIRST_NORM}",
-    "SanaWMTransformer3DModel": "*.mlp",
+    "SanaWMTransformer3DModel": f"*.mlp *.attn.attn *.norm_final {STREAM}",
     "SkyReelsV2Transformer3DModel": STREAM,
     "Transformer2DModel": FIRST_NORM,
     "WanVACETransformer3DModel": STREAM,

@@ -17,12 +17,17 @@ from .compare import Launches, assert_same, normal, relative_error, twins
 from .expressions import ROWS, Parts
 from .specimens import WIDTH
 
-FORWARDS = {}
+FORWARDS, DIFFERENTIABLE = {}, []
+
+
+def odd_in_inference(forward):
+    """It overwrites what the stock model's backward pass needs."""
+    FORWARDS[forward.__name__] = forward
 
 
 def odd(forward):
-    FORWARDS[forward.__name__] = forward
-    return forward
+    odd_in_inference(forward)
+    DIFFERENTIABLE.append(forward.__name__)
 
 
 def doubled_in_place(x):
@@ -52,27 +57,27 @@ def module_with(forward):
     return type("Model", (Odd,), {"forward": forward})()
 
 
-@odd
+@odd_in_inference
 def a_write_behind_dropout(self, a, b):
     return self.act(self.dropout(a)) * self.relu(a)
 
 
-@odd
+@odd_in_inference
 def a_write_behind_identity(self, a, b):
     return self.act(self.identity(a)) * self.write(a)
 
 
-@odd
+@odd_in_inference
 def a_write_behind_a_view(self, a, b):
     return self.act(self.flatten(a)) * self.write(a).flatten(0, 1)
 
 
-@odd
+@odd_in_inference
 def a_write_behind_a_cast_that_does_nothing(self, a, b):
     return self.act(a.to(b.dtype).contiguous()) * self.write(a)
 
 
-@odd
+@odd_in_inference
 def a_write_to_the_other_half(self, a, b):
     both = torch.cat([a, b], -1)
     return self.act(both[..., :WIDTH]) * self.write(both)[..., WIDTH:]
@@ -335,14 +340,10 @@ def test_inference(name, device):
     assert_same(*(outcome(model, device, torch.bfloat16, False)[0] for model in (patched, stock)))
 
 
-@pytest.mark.parametrize("name", FORWARDS)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_training(name, device):
     stock, patched, _ = twins(module_with(FORWARDS[name]).to(device))
-    try:
-        expected, their_gradients = outcome(stock, device, torch.float32, True)
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
-        pytest.skip("the stock model has no gradients either")
+    expected, their_gradients = outcome(stock, device, torch.float32, True)
     actual, our_gradients = outcome(patched, device, torch.float32, True)
     assert_same(actual, expected)
     assert [y.requires_grad for y in actual] == [y.requires_grad for y in expected]
