@@ -292,6 +292,18 @@ def a_sum_of_frozen_tensors(self, a, b):
 
 
 @odd
+def a_modulated_sum_of_frozen_tensors(self, a, b):
+    total = a.detach() + b.detach()
+    return self.norm(total) * (1 + b[:, :1]), total
+
+
+@odd
+def a_write_to_the_sum_in_the_next_add(self, a, b):
+    total = a + b
+    return total + self.norm(self.relu(total))
+
+
+@odd
 def an_add_that_fails_and_is_caught(self, a, b):
     try:
         a = a + b[:, :4]

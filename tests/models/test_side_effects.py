@@ -9,6 +9,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -132,6 +133,18 @@ def test_a_module_that_records_into_a_global_sees_no_samples(device):
 
     nk.patch(nn.Sequential(Scaled(), Tap()).to(device))
     assert len(recorded) == 0
+
+
+def test_a_module_that_records_into_its_class_sees_no_samples(device):
+    class Tap(nn.Module):
+        recorded: ClassVar = []
+
+        def forward(self, x):
+            self.recorded.append(x)
+            return x
+
+    nk.patch(Tap().to(device))
+    assert len(Tap.recorded) == 0
 
 
 def test_a_norm_that_counts_its_calls_goes_on_counting(device):
