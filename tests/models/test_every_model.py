@@ -56,6 +56,7 @@ UNSUITED = {
 UNREACHED = {
     "Cohere2ForCausalLM": "*.1.self_attn",
     "Cohere2MoeForCausalLM": "*.1.self_attn",
+    "DeepseekV4ForCausalLM": "*.compressor",  # It needs 128 tokens.
     "EsmForMaskedLM": "*.attention.self",
     "GraniteMoeHybridForCausalLM": "*.self_attn",
     "Llama4ForCausalLM": "*.3.self_attn",
