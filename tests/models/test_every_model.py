@@ -40,7 +40,7 @@ UNSUITED = {
     "RFD4ProteinaTransformer": "*.layer_norm_out",
     "SanaTransformer2DModel": f"*.ff {FIRST_NORM}",
     "SanaVideoTransformer3DModel": f"*.ff {FIRST_NORM}",
-    "SanaWMTransformer3DModel": "*.mlp",
+    "SanaWMTransformer3DModel": f"*.mlp *.attn.attn *.norm_final {STREAM}",
     "SkyReelsV2Transformer3DModel": STREAM,
     "Transformer2DModel": FIRST_NORM,
     "WanVACETransformer3DModel": STREAM,
@@ -56,6 +56,7 @@ UNSUITED = {
 UNREACHED = {
     "Cohere2ForCausalLM": "*.1.self_attn",
     "Cohere2MoeForCausalLM": "*.1.self_attn",
+    "DeepseekV4ForCausalLM": "*.compressor",  # It needs 128 tokens.
     "EsmForMaskedLM": "*.attention.self",
     "GraniteMoeHybridForCausalLM": "*.self_attn",
     "Llama4ForCausalLM": "*.3.self_attn",
