@@ -15,7 +15,9 @@ from .ops.modulation import modulate, scaled_add
 from .ops.quantize.operators import quantize
 from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, rmsnorm_quant
 from .ops.rope import rmsnorm_rope, rope
-from .patching import patch, patch_rmsnorm, unpatch
+from .patching import patch, patch_rmsnorm
+from .quantization.linear import QuantizedLinear
+from .quantization.model import quantize_model, unpatch
 from .quantized import Quantized
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "MXFP8",
     "NVFP4",
     "Quantized",
+    "QuantizedLinear",
     "act_and_mul",
     "act_and_mul_quant",
     "add_layernorm",
@@ -39,6 +42,7 @@ __all__ = [
     "patch",
     "patch_rmsnorm",
     "quantize",
+    "quantize_model",
     "rmsnorm",
     "rmsnorm_quant",
     "rmsnorm_rope",

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from .._threads import one_thread
+from ..quantization import trial
+from ..quantization.recipes import RECIPES
 from . import builds, timing
 from .checks import CHECKS, Check
 from .samples import SAMPLES, Inputs
@@ -68,6 +70,9 @@ def _examine(device: torch.device) -> bool:
     if failures:
         print(f"\nFAILED: {failures} of {len(CHECKS)} checks.")
         return False
+    if device.type == "cuda" and not _try_products(device):
+        print("\nFAILED: PyTorch computes a wrong product here. quantize_model refuses its format.")
+        return False
 
     print()
     timing.print_speeds(*timing.draw_inputs(device))
@@ -97,6 +102,15 @@ def _run(name: str, check: Check, samples: list[Inputs]) -> bool:
             return False
     print(f"  {name:<20}ok", flush=True)
     return True
+
+
+def _try_products(device: torch.device) -> bool:
+    """No GPU has a product for every format, so only a wrong result is a fault."""
+    print("\nFormats for quantize_model")
+    failures = [trial.attempt(recipe, device, torch.bfloat16) for recipe in RECIPES]
+    for recipe, failure in zip(RECIPES, failures):
+        print(f"  {recipe.name:<20}{f'no: {failure.reason}' if failure else 'works'}", flush=True)
+    return all(failure.is_refusal for failure in failures if failure)
 
 
 def _show(label: str, text: str) -> None:

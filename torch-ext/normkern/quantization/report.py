@@ -1,0 +1,52 @@
+"""What `quantize_model` did, and why it did no more."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..patching import Report
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """The outcome of `quantize_model`.
+
+    Attributes:
+        format: the format's name.
+        quantized: the names of the layers that now run in it.
+        skipped: for each other module with a weight matrix, why it does not.
+        bytes_before, bytes_after: the size of the model's parameters and buffers.
+        patch: the report of `patch`.
+    """
+
+    format: str
+    quantized: list[str]
+    skipped: dict[str, str]
+    bytes_before: int
+    bytes_after: int
+    patch: Report
+
+    def __repr__(self) -> str:
+        groups = defaultdict(list, {("changed", self.format): self.quantized})
+        for name, reason in self.skipped.items():
+            groups["skipped", reason].append(name)
+        rows = [(*key, len(names), _sample(names)) for key, names in groups.items() if names]
+        width = max((len(sample) for *_, sample in rows), default=0)
+        lines = [
+            f"normkern quantised {len(self.quantized)} layers and skipped {len(self.skipped)}: "
+            f"{_size(self.bytes_before)} of weights became {_size(self.bytes_after)}",
+            *(f"{state} {n:4}  {sample:{width}}  {text}" for state, text, n, sample in rows),
+        ]
+        return "\n".join([*lines, repr(self.patch)])
+
+
+def _sample(names: list[str]) -> str:
+    """The first name, with a star for the number of its block."""
+    first, *others = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
+    return (first or "(the model)") + (", ..." if others else "")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,126 @@
+"""Decides which layers are quantised, and gives the reason for each weight that is not.
+
+What a layer is for cannot be read from what it computes, so its role is told from its name.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .linear import QuantizedLinear
+from .recipes import Recipe
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_SMALLEST_MATRIX = 16  # Narrower parameters are the kernels of convolutions, or rows of scales.
+
+
+def _part_of_name(pattern: str) -> re.Pattern[str]:
+    """Matches whole words between the dots and underscores of a module's name."""
+    return re.compile(rf"(^|[._])({pattern})([._]|$)", re.IGNORECASE)
+
+
+_BLOCK = re.compile(r"(^|\.)\d+\.")  # Something inside an element of a list of modules.
+_HEAD = re.compile(r"(^|\.)((\w+_)?heads?|classifier)(\.|$)|^output$")
+_EMBEDDING = _part_of_name("embed|embedder|embeddings?")
+_ROUTER = _part_of_name("router")
+_GATE = re.compile(r"(^|\.)(gate|gating|wg)(\.|$)")
+_ADAPTER = _part_of_name("lora")
+_CONDITIONING = _part_of_name(
+    r"adaln|mod|modulation\d?|norm\d?|film(layer)?|temb|time_emb|timestep"
+)
+
+
+class Selection(NamedTuple):
+    chosen: dict[str, nn.Linear]
+    left: dict[str, str]
+
+
+def select(modules: dict[str, nn.Module], recipe: Recipe, skip: Sequence[str]) -> Selection:
+    """`modules` holds every module of the model by its name."""
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in modules):
+            raise ValueError(f"skip has {pattern!r}, which matches no module's name")
+    distinct = set(modules.values())
+    owners = Counter(id(weight) for each in distinct for weight in each.parameters(recurse=False))
+    selection = Selection({}, {})
+    for name, module in modules.items():
+        if not isinstance(module, nn.Linear):
+            if _has_matrix(module):
+                selection.left[name] = f"{type(module).__name__} is not an nn.Linear"
+        elif isinstance(module, QuantizedLinear):
+            selection.chosen[name] = module
+        elif any(fnmatchcase(part, pattern) for part in _lineage(name) for pattern in skip):
+            selection.left[name] = "it matches skip"
+        elif reason := (
+            _role(name, module, modules)
+            or _obstacle(module)
+            or ("its weight is tied to another" if owners[id(module.weight)] > 1 else None)
+            or recipe.misfit(module.in_features, module.out_features)
+        ):
+            selection.left[name] = reason
+        else:
+            selection.chosen[name] = module
+    return selection
+
+
+def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | None:
+    """These layers are small or run on few rows, and an error in them reaches everything."""
+    # The innermost model of transformers or diffusers that holds it. Those keep their blocks in
+    # lists, whereas a plain module may have no blocks at all.
+    homes = [part for part in _lineage(name) if hasattr(type(modules.get(part)), "from_pretrained")]
+    path = name[len(homes[0]) :] if homes else name
+    if _HEAD.search(path) and not _BLOCK.search(path):
+        return "it is an output head"
+    if homes and not _BLOCK.search(path):
+        return "it is outside the blocks"
+    if homes and hasattr(modules[homes[0]], "decode"):
+        return "it is in an autoencoder"
+    # An MLP's first layer may be called `gate` too, but it does not narrow its input.
+    if _ROUTER.search(path) or (_GATE.search(path) and linear.out_features < linear.in_features):
+        return "it routes to experts"
+    if _ADAPTER.search(path):
+        return "it is part of an adapter"
+    if _CONDITIONING.search(path):
+        return "it computes the conditioning"
+    if _EMBEDDING.search(path):
+        return "it is part of an embedding"
+    return None
+
+
+def _obstacle(linear: nn.Linear) -> str | None:
+    """What would be lost or broken if the layer became a `QuantizedLinear`."""
+    if type(linear) is not nn.Linear:
+        return f"{type(linear).__name__} may compute something other than nn.Linear does"
+    if set(linear._parameters) != {"weight", "bias"} or linear._buffers:
+        return "it has other tensors than a weight and a bias"
+    if type(linear.weight) is not nn.Parameter:
+        return f"its weight is a {type(linear.weight).__name__}"
+    if linear.weight.dtype not in _DTYPES:
+        return f"its weight is in {linear.weight.dtype}"
+    if "forward" in vars(linear):
+        # accelerate's hook for a model that is spread over GPUs only moves the input.
+        if "_hf_hook" not in vars(linear) or "_diffusers_hook" in vars(linear):
+            return "something else has replaced its forward"
+        if linear.weight.is_meta:
+            return "its weight is offloaded"
+    return None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    shapes = (weight.shape for weight in module.parameters(recurse=False))
+    return any(len(shape) >= 2 and min(shape[-2:]) >= _SMALLEST_MATRIX for shape in shapes)
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """The name itself, and then that of each module around it."""
+    yield name
+    while name:
+        name = name.rpartition(".")[0]
+        yield name

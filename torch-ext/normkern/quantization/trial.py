@@ -1,0 +1,82 @@
+"""Tries a format's product on a GPU, against the dequantised one on the CPU.
+
+Which products exist depends on the GPU, on torch and on cuBLAS. A product can also accept scales
+in a layout that it does not read, and return wrong numbers.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._threads import one_thread
+from ..ops.quantize.operators import quantize
+from ..quantized import Quantized
+from . import products
+from .recipes import RECIPES, Recipe
+
+# One token, and a count that needs every kind of padding. The widths end in partial tiles.
+_ROW_COUNTS = (1, 133)
+_IN_FEATURES, _OUT_FEATURES = 384, 144
+# Of each row, in relative L2 norm. A rounding to bf16 costs up to 0.4%, and NVFP4 has three.
+_TOLERANCE = 0.015
+
+
+class Failure(NamedTuple):
+    is_refusal: bool  # If not, the product ran and was wrong.
+    reason: str
+
+
+def require(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises unless a layer can run on `device`."""
+    if device.type != "cuda" or not (failure := attempt(recipe, device, dtype)):
+        return
+    working = [other.name for other in RECIPES if not attempt(other, device, dtype)]
+    advice = f"These work on it: {', '.join(working)}" if working else "No format works on it"
+    gpu = torch.cuda.get_device_name(device)
+    raise RuntimeError(f"{recipe.name} does not work on the {gpu}: {failure.reason}. {advice}.")
+
+
+@functools.cache
+def attempt(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure | None:
+    generator = torch.Generator().manual_seed(0)  # Our own, to leave the user's alone.
+    with one_thread():
+        weight = recipe.encode_weight(_draw(_OUT_FEATURES, generator).to(device, dtype))
+        bias = _draw(1, generator)[0, :_OUT_FEATURES].to(device, dtype)
+        for count in _ROW_COUNTS:
+            rows = quantize(_draw(count, generator).to(device, dtype), recipe.format)
+            if failure := _compare(recipe, rows, weight, bias):
+                return failure
+    return None
+
+
+def _compare(recipe: Recipe, rows: Quantized, weight: Quantized, bias: Tensor) -> Failure | None:
+    try:
+        actual = recipe.product(rows, weight, bias, bias.dtype).cpu()
+    except torch.OutOfMemoryError:
+        raise  # That says nothing about the format, and must not be remembered.
+    except (RuntimeError, ValueError) as error:
+        first_line = str(error).partition("\n")[0].rstrip(".")
+        return Failure(True, f"PyTorch refuses its product ({first_line})")
+    expected = products.dequantized(_on_cpu(rows), _on_cpu(weight), bias.cpu(), torch.float32)
+    worst = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    if not worst <= _TOLERANCE:  # Written so that a NaN fails.
+        return Failure(False, f"PyTorch's product is wrong, with a relative error of {worst:.2g}")
+    return None
+
+
+def _draw(count: int, generator: torch.Generator) -> Tensor:
+    """Rows whose runs of 16 columns differ in size, so that a misplaced scale shows."""
+    values, exponents = (
+        torch.randn(count, _IN_FEATURES // 16, run, generator=generator, device="cpu")
+        for run in (16, 1)
+    )
+    return (values * exponents.exp2()).flatten(1)
+
+
+def _on_cpu(operand: Quantized) -> Quantized:
+    scales = (None if t is None else t.cpu() for t in (operand.scale, operand.block_scale))
+    return Quantized(operand.format, operand.data.cpu(), *scales)
