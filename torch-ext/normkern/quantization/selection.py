@@ -33,7 +33,7 @@ _ROUTER = _part_of_name("router")
 _GATE = re.compile(r"(^|\.)(gate|gating|wg)(\.|$)")
 _ADAPTER = _part_of_name("lora")
 _CONDITIONING = _part_of_name(
-    r"adaln|mod|modulation\d?|norm\d?|film(layer)?|temb|time_emb|timestep"
+    r"adaln|mod|modulation\d?|norm\w*\.(linear|emb)|film(layer)?|temb|time_emb|timestep"
 )
 
 
@@ -82,8 +82,7 @@ def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | 
         return "it is outside the blocks"
     if homes and hasattr(modules[homes[0]], "decode"):
         return "it is in an autoencoder"
-    # An MLP's first layer may be called `gate` too, but it does not narrow its input.
-    if _ROUTER.search(path) or (_GATE.search(path) and linear.out_features < linear.in_features):
+    if _is_router(name, linear, modules):
         return "it routes to experts"
     if _ADAPTER.search(path):
         return "it is part of an adapter"
@@ -92,6 +91,14 @@ def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | 
     if _EMBEDDING.search(path):
         return "it is part of an embedding"
     return None
+
+
+def _is_router(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> bool:
+    classes = (type(modules.get(part)).__name__ for part in _lineage(name))
+    if _ROUTER.search(name) or any(each.endswith("Router") for each in classes):
+        return True
+    # An MLP's first layer may be called `gate` too, but it does not narrow its input.
+    return bool(_GATE.search(name)) and linear.out_features < linear.in_features
 
 
 def _obstacle(linear: nn.Linear) -> str | None:

@@ -1,0 +1,18 @@
+"""Runs a language model in FP8. Pass a model's name or folder to use another."""
+
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import normkern as nk
+
+name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+device = "cuda" if torch.cuda.is_available() else "cpu"
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
+
+print(nk.quantize_model(model, nk.FP8()))  # On Blackwell, nk.NVFP4() halves the weights again.
+
+prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))
