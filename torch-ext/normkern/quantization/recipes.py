@@ -43,7 +43,8 @@ class Recipe:
         if isinstance(format, NVFP4):
             # One scale for the whole weight can be applied to the product together with the rows'
             # scales. One for each of its rows would take a second pass over the result.
-            scale = weight.abs().amax().float().view(1) / format.divisor
+            # A GPU divides by a number through its reciprocal. In fp64 it agrees with the CPU.
+            scale = (weight.abs().amax().double() / format.divisor).float().view(1)
             format = NVFP4(scale=scale.clamp(min=torch.finfo(torch.float32).tiny), swizzled=True)
         return quantize(weight, format)
 

@@ -1,0 +1,72 @@
+"""The formats of `quantize_model`, and what a layer must compute, from their definitions."""
+
+import torch
+from ops import codes
+from torch import nn
+
+import normkern as nk
+
+FORMATS = {
+    "fp8": nk.FP8(),
+    "fp8_groups": nk.FP8(group_size=128),
+    "mxfp8": nk.MXFP8(),
+    "nvfp4": nk.NVFP4(),
+}
+# Neither fills its last tile of swizzled scales.
+IN, OUT = 384, 48
+
+
+def has_product(format):
+    capability = torch.cuda.get_device_capability()
+    if format == nk.FP8():
+        return capability >= (8, 9)
+    return capability == (9, 0) if isinstance(format, nk.FP8) else capability >= (10, 0)
+
+
+def uneven(*shape, dtype=torch.bfloat16, device="cpu"):
+    """Every row and every run of 16 columns has a size of its own, and so a scale of its own."""
+    sizes = torch.randn(*shape[:-1], shape[-1] // 16).exp2().repeat_interleave(16, -1)
+    return (torch.randn(shape) * sizes).to(device, dtype)
+
+
+def linear(dtype=torch.bfloat16, device="cpu", bias=True):
+    layer = nn.Linear(IN, OUT, bias=bias)
+    layer.weight.copy_(uneven(OUT, IN) / 32)
+    if bias:
+        layer.bias.normal_()
+    return layer.to(device, dtype)
+
+
+def values(quantized):
+    return codes.elements(quantized) * codes.element_scales(quantized)
+
+
+def stored_weight(state, format):
+    """Reads a layer's state dict as the manual describes it, in fp64."""
+    tensors = (state.get(name) for name in ("weight", "weight_scale", "weight_block_scale"))
+    return values(nk.Quantized(format, *tensors))
+
+
+def exact_result(layer, x, format):
+    state = layer.state_dict()
+    product = values(nk.quantize(x.cpu(), format)) @ stored_weight(state, format).T
+    return product + state["bias"].cpu().double() if "bias" in state else product
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def assert_rounds(actual, exact):
+    """Within one rounding to bf16 at its worst, which is about two and a half average ones."""
+    assert actual.shape == exact.shape
+    assert relative_error(actual, exact) <= 2**-8
+
+
+def assert_same_state(actual, expected):
+    assert list(actual) == list(expected)
+    for name, ours in actual.items():
+        theirs = expected[name]
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), name
+        assert torch.equal(*(t.cpu().flatten().view(torch.uint8) for t in (ours, theirs))), name

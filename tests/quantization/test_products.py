@@ -1,0 +1,127 @@
+"""The calls that a GPU gets, on an imitation of its product, and the trial that guards them."""
+
+import pytest
+import torch
+
+import normkern as nk
+from normkern._doctor import report
+from normkern.quantization import trial
+from normkern.quantization.recipes import RECIPES, recipe_for
+
+from . import imitation
+from .formats import FORMATS, IN, OUT, assert_rounds, exact_result, has_product, linear, uneven
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("leading", [(), (1,), (3, 43), (2, 128)])
+def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading, imitated_product):
+    source = nk.QuantizedLinear(linear(dtype), format)
+    loaded = nk.QuantizedLinear(linear(dtype, "meta"), format)
+    loaded.load_state_dict(source.state_dict(), assign=True)
+    x = uneven(*leading, IN, dtype=dtype)
+    for layer in (source, loaded):
+        rows = nk.quantize(x, layer.input_format)
+        y = layer.recipe.product(rows, layer.quantized_weight, layer.bias, dtype)
+        assert y.dtype == dtype
+        assert_rounds(y, exact_result(source, x, format).view(-1, OUT))
+
+
+def test_the_gpus_code_compiles_with_dynamic_shapes(format):
+    """Meta tensors take the same path, and pass through PyTorch's own checks of shapes."""
+    torch.compiler.reset()
+    layer = nk.QuantizedLinear(linear(device="meta"), format)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for count in (6, 7):
+        assert compiled(uneven(2, count, IN, device="meta")).shape == (2, count, OUT)
+
+
+def test_the_trial_passes_a_sound_product(format, imitated_product):
+    for dtype in (BF16, torch.float16, torch.float32):
+        assert trial.attempt(recipe_for(format), CPU, dtype) is None
+
+
+def with_scales_reversed(a, b, a_scale, b_scale, *rest, **options):
+    moved = b_scale.view(torch.uint8).flip(0) if b_scale.element_size() == 1 else b_scale.flip(1)
+    return imitation.scaled_mm(a, b, a_scale, moved.view(b_scale.dtype), *rest, **options)
+
+
+def with_last_row_lost(*operands, **options):
+    product = imitation.scaled_mm(*operands, **options)
+    product[132:] = torch.nan
+    return product
+
+
+def refusing(*operands, **options):
+    raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED\nand a long trace")
+
+
+@pytest.mark.parametrize("product", [with_scales_reversed, with_last_row_lost])
+def test_the_trial_fails_a_wrong_product(format, product, monkeypatch, fresh_trials):
+    monkeypatch.setattr(torch, "_scaled_mm", product)
+    failure = trial.attempt(recipe_for(format), CPU, BF16)
+    assert not failure.is_refusal and "is wrong" in failure.reason
+
+
+@pytest.fixture
+def gpu_with_row_scales_only(monkeypatch, fresh_trials):
+    """A CUDA device on which trials run on the CPU, with a product like an L4's."""
+
+    def product(a, b, a_scale, *rest, **options):
+        chosen = imitation.scaled_mm if a_scale.shape[1] == 1 else refusing
+        return chosen(a, b, a_scale, *rest, **options)
+
+    attempt = trial.attempt.__wrapped__
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "_scaled_mm", product)
+        patch.setattr(trial, "attempt", lambda recipe, _, dtype: attempt(recipe, CPU, dtype))
+        patch.setattr(torch.cuda, "get_device_name", lambda _: "L4")
+        yield torch.device("cuda")
+
+
+def test_a_refusal_names_the_formats_that_work(gpu_with_row_scales_only):
+    trial.require(recipe_for(nk.FP8()), gpu_with_row_scales_only, BF16)
+    with pytest.raises(RuntimeError) as caught:
+        trial.require(recipe_for(nk.NVFP4()), gpu_with_row_scales_only, BF16)
+    assert str(caught.value) == (
+        "NVFP4() does not work on the L4: PyTorch refuses its product "
+        "(CUBLAS_STATUS_NOT_SUPPORTED). These work on it: FP8()."
+    )
+
+
+@pytest.mark.parametrize(
+    ("product", "finding", "is_healthy"),
+    [
+        (imitation.scaled_mm, "works", True),
+        (refusing, "no: PyTorch refuses", True),
+        (with_scales_reversed, "no: PyTorch's product is wrong", False),
+    ],
+)
+def test_doctor_fails_only_a_wrong_product(
+    product, finding, is_healthy, monkeypatch, fresh_trials, capsys
+):
+    monkeypatch.setattr(torch, "_scaled_mm", product)
+    assert report._try_products(CPU) == is_healthy
+    assert capsys.readouterr().out.count(finding) == len(RECIPES)
+
+
+def test_doctor_says_which_formats_this_gpu_has(cuda, monkeypatch, capsys):
+    monkeypatch.setattr(report, "CHECKS", {})
+    assert nk.doctor(cuda)
+    output = capsys.readouterr().out
+    for format in FORMATS.values():
+        assert (f"{recipe_for(format).name:<20}works" in output) == has_product(format)
+
+
+def test_a_format_that_this_gpu_lacks_changes_nothing(cuda):
+    missing = next(format for format in FORMATS.values() if not has_product(format))
+    layer = linear(device=cuda)
+    with pytest.raises(RuntimeError, match="does not work on the"):
+        nk.quantize_model(layer, missing)
+    assert type(layer) is torch.nn.Linear
+
+    moved = nk.QuantizedLinear(linear(), missing)
+    with pytest.raises(RuntimeError, match="does not work on the"):
+        moved.to(cuda)
+    assert moved.weight.is_cpu
