@@ -15,7 +15,7 @@ resolution. 'distance' is from the stock output, in relative L2 norm; ! marks a 
 A variant marked * comes from an earlier run."""
 HEADINGS = (
     *("wall ms", "vs stock", "kernel ms", "vs stock", "outside ms", "launches"),
-    *("peak GiB", "first s", "resized s", "distance"),
+    *("weights GiB", "peak GiB", "first s", "resized s", "distance"),
 )
 
 
@@ -49,12 +49,12 @@ def _figures(records: list[Record]) -> Iterator[str]:
             for index, (name, result) in enumerate(record.variants.items()):
                 label = {0: record.workload, 1: f"  {record.shape}"}.get(index, "")
                 mark = "" if result.date == record.machine["date"] else " *"
-                lines.append([label, name + mark, *_row(result, stock)])
+                lines.append([label, name + mark, *_row(name, result, stock)])
         yield f"{heading}\n{align(lines, left=(0, 1))}"
 
 
-def _row(result: Result, stock: Result) -> list[str]:
-    distance = _number(result.distance, ".1e") + "!" * is_wrong(result)
+def _row(name: str, result: Result, stock: Result) -> list[str]:
+    distance = _number(result.distance, ".1e") + "!" * is_wrong(name, result)
     return [
         _number(result.wall_ms, "#.4g"),
         _number(ratio(stock.wall_ms, result.wall_ms), ".2f"),
@@ -62,6 +62,7 @@ def _row(result: Result, stock: Result) -> list[str]:
         _number(ratio(stock.kernel_ms, result.kernel_ms), ".2f"),
         _number(result.outside_floor_ms, ".3f"),
         _number(result.launches, "d"),
+        _number(ratio(result.weight_bytes, 2**30), ".2f"),
         _number(ratio(result.peak_bytes, 2**30), ".2f"),
         _number(result.first_seconds, ".2f"),
         _number(result.resized_seconds, ".2f"),

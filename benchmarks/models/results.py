@@ -31,6 +31,7 @@ class Result:
     outside_floor_ms: float | None = None
     launches: int | None = None
     peak_bytes: int | None = None
+    weight_bytes: int | None = None
     first_seconds: float | None = None
     resized_seconds: float | None = None
     distance: float | None = None  # From the stock model's output, in relative L2 norm.

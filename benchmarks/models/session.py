@@ -13,7 +13,7 @@ import torch._dynamo.config
 import torch._inductor.config
 from torch import Tensor, nn
 
-from benchmarks.models import kernels, variants, wall
+from benchmarks.models import kernels, variants, wall, weights
 from benchmarks.models.subject import Step
 from benchmarks.models.variants import COMPILE, PATCHED_COMPILE
 from benchmarks.models.workloads import WORKLOADS
@@ -58,7 +58,8 @@ class Session:
         wall.milliseconds(step, self._device)
         distance = _distance(_output(step), self._expected)
         self._models[name], self._steps[name] = model, step
-        return {name: {"first_seconds": seconds, "distance": distance, **coverage}}
+        figures = {"first_seconds": seconds, "distance": distance, **coverage}
+        return {name: {**figures, "weight_bytes": weights.size_in_bytes(model)}}
 
     def time_wall(self, seconds: float) -> Figures:
         # Besides finding the peaks, this round fills the allocator's cache.

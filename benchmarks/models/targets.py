@@ -8,6 +8,8 @@ from benchmarks.models.workloads import WORKLOADS
 
 # Well above bf16's noise, and below the distance of about 1 that a wrong norm makes.
 MOST_DISTANCE = 0.2
+# Random weights amplify FP8's error, to about 0.25 in the language models' few blocks.
+MOST_QUANTIZED_DISTANCE = 0.5
 
 
 class Target(NamedTuple):
@@ -29,6 +31,10 @@ TARGETS = (
     Target("llama-training", v.PATCHED, v.LIGER, 1),
     Target("qwen3-decode", v.PATCHED, v.STOCK, 1.85, "wall"),
     Target("qwen3-decode", v.PATCHED, v.RMS_NORM, 1, "wall"),
+    Target("qwen3-prefill", v.FP8, v.STOCK, 2.4),
+    Target("llama-prefill", v.FP8, v.STOCK, 2.0),
+    Target("qwen3-prefill", v.FP8, v.TORCHAO_COMPILE, 1 / 1.03),
+    Target("llama-prefill", v.FP8, v.TORCHAO_COMPILE, 1 / 1.03),
     Target("sdxl", v.PATCHED, v.STOCK, 1),
     Target("sdxl-training", v.PATCHED, v.STOCK, 1),
     Target("flux-vae", v.PATCHED, v.STOCK, 2.2),
@@ -56,7 +62,7 @@ def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str
     }[target.clock]
     if result.error:
         return speedup, "MISSED: failed"
-    if is_wrong(result):
+    if is_wrong(target.variant, result):
         return speedup, "MISSED: wrong result"
     if speedup is None:
         return None, "no figure" if record.error or baseline.error else "not run"
@@ -65,9 +71,10 @@ def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str
     return speedup, verdict if one_run else f"{verdict}, across runs"
 
 
-def is_wrong(result: Result) -> bool:
+def is_wrong(variant: str, result: Result) -> bool:
     """Written so that a distance of NaN is wrong."""
-    return result.distance is not None and not result.distance <= MOST_DISTANCE
+    most = MOST_QUANTIZED_DISTANCE if variant in v.QUANTIZED else MOST_DISTANCE
+    return result.distance is not None and not result.distance <= most
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

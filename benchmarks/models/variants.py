@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 import normkern as nk
 from benchmarks.models.subject import Subject
+from normkern.quantization.recipes import recipe_for
+from normkern.quantization.selection import select
 
 NAMES = (
     STOCK := "stock",
@@ -23,15 +25,21 @@ NAMES = (
     LIGER := "liger",
     CHANNELS_LAST := "channels-last",
     PATCHED_CHANNELS_LAST := "patched+channels-last",
+    FP8 := "fp8",
+    TORCHAO_COMPILE := "torchao+compile",
 )
+TORCHAO = "torchao"
+QUANTIZED = (FP8, TORCHAO_COMPILE)
+GPU_PACKAGES = {LIGER: "liger_kernel", TORCHAO_COMPILE: "torchao"}
 
 
 def is_available(name: str, device: str) -> bool:
-    return name != LIGER or (device == "cuda" and util.find_spec("liger_kernel") is not None)
+    package = GPU_PACKAGES.get(name)
+    return package is None or (device == "cuda" and util.find_spec(package) is not None)
 
 
 def is_patched(name: str) -> bool:
-    return PATCHED in name.split("+")
+    return name == FP8 or PATCHED in name.split("+")
 
 
 def make(name: str, subject: Subject, backend: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -50,8 +58,10 @@ def make(name: str, subject: Subject, backend: str) -> tuple[nn.Module, dict[str
         _use_rms_norm(model)
     if LIGER in changes:
         _use_liger(model)
-    if PATCHED in changes:
-        report = nk.patch(model)
+    if TORCHAO in changes:
+        _use_torchao(model)
+    if is_patched(name):
+        report = nk.quantize_model(model, nk.FP8()).patch if FP8 in changes else nk.patch(model)
         coverage = {"patched": len(report.patched), "skipped": _count(report.skipped)}
     if COMPILE in changes:
         subject.compile(model, backend)
@@ -69,6 +79,17 @@ def _use_rms_norm(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
             module.forward = MethodType(forward, module)
+
+
+def _use_torchao(model: nn.Module) -> None:
+    """The layers that `quantize_model` takes, with the same scale for each row of both operands."""
+    torchao = import_module("torchao.quantization")
+    chosen = select(dict(model.named_modules()), recipe_for(nk.FP8()), skip=()).chosen
+    # By default it would change Inductor's settings for the other variants too.
+    config = torchao.Float8DynamicActivationFloat8WeightConfig(
+        granularity=torchao.PerRow(), set_inductor_config=False
+    )
+    torchao.quantize_(model, config, filter_fn=lambda _, name: name in chosen)
 
 
 def _use_liger(model: Any) -> None:

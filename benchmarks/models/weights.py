@@ -35,6 +35,17 @@ def diffusers_model(name: str, device: torch.device, **settings: Any) -> Any:
     return _with_random_norms(model).eval()
 
 
+def size_in_bytes(model: nn.Module) -> int:
+    return sum(map(_bytes, (*model.parameters(), *model.buffers())))
+
+
+def _bytes(tensor: Any) -> int:
+    """torchao's weights claim the dtype that they stand for, and hold their codes inside."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
 def normal(device: torch.device, *shape: int) -> Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16)
 

@@ -21,6 +21,9 @@ EAGER = (v.STOCK, v.PATCHED)
 COMPILED = (v.COMPILE, v.PATCHED_COMPILE)
 USUAL = (*EAGER, *COMPILED)
 LANGUAGE = (*EAGER, v.RMS_NORM, *COMPILED)
+PREFILL = (*LANGUAGE, *v.QUANTIZED)
+GRAPH = (*LANGUAGE, v.FP8)
+DECODE = (*EAGER, v.RMS_NORM, v.FP8)
 TRAINING = (*EAGER, v.RMS_NORM, v.LIGER, *COMPILED)
 LAYOUTS = (*EAGER, v.CHANNELS_LAST, v.PATCHED_CHANNELS_LAST, *COMPILED)
 
@@ -37,11 +40,11 @@ class Workload:
 
 
 WORKLOADS = {
-    "qwen3-prefill": Workload(partial(language.prefill, QWEN3_1_7B), LANGUAGE, 0.9, 1),
+    "qwen3-prefill": Workload(partial(language.prefill, QWEN3_1_7B), PREFILL, 1.7, 1),
     "qwen3-training": Workload(partial(language.training, QWEN3_1_7B), TRAINING, 0.9, 10),
-    "qwen3-graph": Workload(partial(language.graph_decode, QWEN3_1_7B), LANGUAGE, 1.0, 0.5),
+    "qwen3-graph": Workload(partial(language.graph_decode, QWEN3_1_7B), GRAPH, 1.4, 0.5),
     "qwen3-decode": Workload(
-        partial(language.eager_decode, WHOLE_QWEN3_1_7B), (*EAGER, v.RMS_NORM), 3.4, 1, patience=5
+        partial(language.eager_decode, WHOLE_QWEN3_1_7B), DECODE, 4.8, 1, patience=5
     ),
     "qwen3-generate": Workload(
         partial(language.generate, {**QWEN3_1_7B, "num_hidden_layers": 4}),
@@ -50,15 +53,15 @@ WORKLOADS = {
         0.5,
         patience=3,
     ),
-    "llama-prefill": Workload(partial(language.prefill, LLAMA_8B), LANGUAGE, 1.8, 1.5),
+    "llama-prefill": Workload(partial(language.prefill, LLAMA_8B), PREFILL, 3.5, 1.5),
     "llama-training": Workload(partial(language.training, LLAMA_8B), TRAINING, 1.8, 9),
-    "llama-graph": Workload(partial(language.graph_decode, LLAMA_8B), LANGUAGE, 1.9, 0.5),
+    "llama-graph": Workload(partial(language.graph_decode, LLAMA_8B), GRAPH, 2.8, 0.5),
     "qwen3-moe-prefill": Workload(partial(language.prefill, QWEN3_30B_A3B), USUAL, 2.4, 2),
     # Its attention is eager and stores every score, which would dominate longer sequences.
     "gpt-oss-prefill": Workload(
         partial(language.prefill, GPT_OSS_20B, batch=(16, 512)), USUAL, 3.2, 3
     ),
-    "flux": Workload(denoisers.flux, USUAL, 2.5, 1),
+    "flux": Workload(denoisers.flux, (*USUAL, *v.QUANTIZED), 4.3, 1),
     "wan": Workload(denoisers.wan, USUAL, 0.5, 1),
     "ltx-video": Workload(denoisers.ltx_video, USUAL, 1.1, 1),
     "qwen-image": Workload(denoisers.qwen_image, USUAL, 2.0, 1),
