@@ -157,7 +157,7 @@ def test_only_the_backward_pass_is_refused(fp8, source, compiled, device):
     with torch.enable_grad():
         y = (torch.compile(layer, backend="aot_eager") if compiled else layer)(x).relu_()
         assert torch.equal(y, expected)
-        with pytest.raises(RuntimeError, match="no backward pass. Train the 16-bit model"):
+        with pytest.raises(RuntimeError, match=r"no backward pass. Train the 16-bit model"):
             (y.sum() + x.sum()).backward()
 
 

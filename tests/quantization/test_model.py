@@ -167,7 +167,7 @@ def test_each_weight_is_freed_before_the_next_is_encoded(monkeypatch, capsys):
     hold = nk.QuantizedLinear.hold
 
     def counting(layer, weight):
-        if not weight.data.is_meta:
+        if not weight.codes.is_meta:
             alive.append(sum(each() is not None for each in weights))
         hold(layer, weight)
 
@@ -235,7 +235,7 @@ def test_a_second_call_finishes_an_interrupted_one(monkeypatch):
     nk.quantize_model(whole, nk.FP8())
 
     def interrupt(layer, weight):
-        if layer is model.model.layers[1].self_attn.q_proj and not weight.data.is_meta:
+        if layer is model.model.layers[1].self_attn.q_proj and not weight.codes.is_meta:
             raise KeyboardInterrupt
         hold(layer, weight)
 

@@ -23,7 +23,7 @@ def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading,
     x = uneven(*leading, IN, dtype=dtype)
     for layer in (source, loaded):
         rows = nk.quantize(x, layer.input_format)
-        y = layer.recipe.product(rows, layer.quantized_weight, layer.bias, dtype)
+        y = layer.recipe.product(rows, layer._operand(), layer.bias, dtype)
         assert y.dtype == dtype
         assert_rounds(y, exact_result(source, x, format).view(-1, OUT))
 

@@ -14,6 +14,7 @@ from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
 from . import products, state, trial
 from .decoded import decoded_weight, refuse_write
+from .products import Weight
 from .recipes import Recipe, recipe_for
 
 
@@ -25,6 +26,7 @@ class QuantizedLinear(nn.Linear):
             this format in place of the rows that it was made from, and gives the same bits.
         dtype: the dtype of its results, which follows `.to(dtype)`. Under autocast they have
             autocast's dtype instead, but the input is still quantised as it comes.
+        quantized_weight: the weight's codes and scales.
         weight: a read-only tensor of that dtype, decoded whenever its values are used.
     """
 
@@ -62,14 +64,17 @@ class QuantizedLinear(nn.Linear):
     def _use(self, recipe: Recipe, dtype: torch.dtype) -> None:
         self.recipe, self.input_format, self.dtype = recipe, recipe.format, dtype
 
-    def hold(self, weight: Quantized) -> None:
+    def hold(self, weight: Weight) -> None:
         """Buffers, since libraries take a model's dtype from its first parameter."""
-        self._buffers.update(codes=weight.data, scale=weight.scale, block_scale=weight.block_scale)
+        self._buffers.update(weight._asdict())
+
+    def _operand(self) -> Weight:
+        held: Any = self._buffers  # This spares nn.Module's slow search for each attribute.
+        return Weight(held["codes"], held["scale"], held["block_scale"])
 
     @property
     def quantized_weight(self) -> Quantized:
-        held: Any = self._buffers  # Each attribute that nn.Module looks up costs a microsecond.
-        return Quantized(self.input_format, held["codes"], held["scale"], held["block_scale"])
+        return self._operand().as_quantized(self.input_format)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -94,7 +99,7 @@ class QuantizedLinear(nn.Linear):
         if 0 in shape:
             return codes.new_empty(shape, dtype=dtype)
         product = self.recipe.product if codes.is_cuda or codes.is_meta else products.dequantized
-        return product(rows, self.quantized_weight, bias, dtype).view(shape)
+        return product(rows, self._operand(), bias, dtype).view(shape)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.recipe.name}"

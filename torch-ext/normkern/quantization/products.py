@@ -6,15 +6,14 @@ Each takes rows with any leading dimensions, and returns a matrix. All but `dequ
 
 from __future__ import annotations
 
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..formats import Format
 from ..quantized import Quantized
-
-Product = Callable[[Quantized, Quantized, Optional[Tensor], torch.dtype], Tensor]
 
 # Whether the product with row scales leaves its sums in the tensor cores' narrower accumulators,
 # rather than moving them to fp32 at intervals. PyTorch's other scaled products have no use for it.
@@ -23,29 +22,48 @@ FAST_ACCUMULATION = True
 _GROUP_ROW_MULTIPLE = 4
 
 
-def dequantized(
-    rows: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
+class Weight(NamedTuple):
+    """A weight as the product's right operand. It is transposed once, to save host time."""
+
+    codes: Tensor
+    scale: Tensor | None
+    block_scale: Tensor | None  # Swizzled tiles, which the product takes as they are.
+
+    @classmethod
+    def from_quantized(cls, rows: Quantized) -> Weight:
+        return cls(rows.data.t(), None if rows.scale is None else rows.scale.t(), rows.block_scale)
+
+    def as_quantized(self, format: Format) -> Quantized:
+        scale = None if self.scale is None else self.scale.t()
+        return Quantized(format, self.codes.t(), scale, self.block_scale)
+
+
+Product = Callable[[Quantized, Weight, Optional[Tensor], torch.dtype], Tensor]
+
+
+def dequantized(rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """What the others compute, in fp32 by PyTorch's ordinary product."""
     with torch.autocast(rows.data.device.type, enabled=False):
-        product = F.linear(_matrix(rows.dequantize()), weight.dequantize())
+        product = F.linear(
+            _matrix(rows.dequantize()), weight.as_quantized(rows.format).dequantize()
+        )
     return (product if bias is None else product + bias).to(dtype)
 
 
 def with_row_scales(
-    rows: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
+    rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     if dtype == torch.float32:  # On most GPUs this product has only 16-bit results.
         return _add_bias(with_row_scales(rows, weight, None, torch.bfloat16), bias, dtype)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     assert rows.scale is not None and weight.scale is not None
-    operands = _matrix(rows.data), weight.data.t(), _matrix(rows.scale), weight.scale.t()
+    operands = _matrix(rows.data), weight.codes, _matrix(rows.scale), weight.scale
     return torch._scaled_mm(*operands, bias, None, dtype, FAST_ACCUMULATION)
 
 
 def with_group_scales(
-    rows: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
+    rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     assert rows.scale is not None and weight.scale is not None
     codes, scale = _matrix(rows.data), _matrix(rows.scale)
@@ -53,22 +71,22 @@ def with_group_scales(
     if padding := -count % _GROUP_ROW_MULTIPLE:
         codes = F.pad(codes.view(torch.uint8), (0, 0, 0, padding)).view(codes.dtype)
         scale = F.pad(scale.t(), (0, padding)).contiguous().t()
-    operands = codes, weight.data.t(), scale, weight.scale.t()
+    operands = codes, weight.codes, scale, weight.scale
     return _add_bias(torch._scaled_mm(*operands, out_dtype=dtype)[:count], bias, dtype)
 
 
-def mxfp8(rows: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def mxfp8(rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     assert rows.block_scale is not None and weight.block_scale is not None
-    operands = _matrix(rows.data), weight.data.t(), rows.block_scale, weight.block_scale
+    operands = _matrix(rows.data), weight.codes, rows.block_scale, weight.block_scale
     return _add_bias(torch._scaled_mm(*operands, out_dtype=dtype), bias, dtype)
 
 
-def nvfp4(rows: Quantized, weight: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def nvfp4(rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The product takes only the block scales. Without the fp32 ones it would overflow fp16."""
     assert rows.block_scale is not None and weight.block_scale is not None
     assert rows.scale is not None and weight.scale is not None
-    left, right = (t.view(torch.float4_e2m1fn_x2) for t in (_matrix(rows.data), weight.data))
-    operands = left, right.t(), rows.block_scale, weight.block_scale
+    left, right = (t.view(torch.float4_e2m1fn_x2) for t in (_matrix(rows.data), weight.codes))
+    operands = left, right, rows.block_scale, weight.block_scale
     product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
     return _add_bias(product.mul_(_matrix(rows.scale) * weight.scale), bias, dtype)
 

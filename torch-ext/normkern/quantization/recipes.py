@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..formats import FP8, MXFP8, NVFP4, Format
 from ..ops.quantize.operators import quantize
-from ..quantized import Quantized
 from . import products
 
 _OUTPUT_MULTIPLE = 16  # PyTorch's product asks this of `out_features` in every format.
@@ -38,7 +37,7 @@ class Recipe:
             return f"{self.name} needs out_features to be a multiple of {_OUTPUT_MULTIPLE}"
         return None
 
-    def encode_weight(self, weight: Tensor) -> Quantized:
+    def encode_weight(self, weight: Tensor) -> products.Weight:
         weight, format = weight.detach(), self.format
         if isinstance(format, NVFP4):
             # One scale for the whole weight can be applied to the product together with the rows'
@@ -46,7 +45,7 @@ class Recipe:
             # A GPU divides by a number through its reciprocal. In fp64 it agrees with the CPU.
             scale = (weight.abs().amax().double() / format.divisor).float().view(1)
             format = NVFP4(scale=scale.clamp(min=torch.finfo(torch.float32).tiny), swizzled=True)
-        return quantize(weight, format)
+        return products.Weight.from_quantized(quantize(weight, format))
 
 
 RECIPES = (

@@ -49,10 +49,10 @@ def mismatch(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | No
 def as_buffer(name: str, entry: Tensor) -> Tensor:
     """The entry in the layout that the product reads."""
     if name == "weight_scale":
-        return entry.float().t().contiguous().t()
+        return entry.float().t().contiguous()
     if name == "weight_block_scale":
         return swizzle(entry.view(torch.uint8)).view(entry.dtype)
-    return entry.contiguous()
+    return entry.contiguous().t()
 
 
 def _describe(tensor: Tensor) -> str:

@@ -7,7 +7,7 @@ in a layout that it does not read, and return wrong numbers.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .._threads import one_thread
 from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
 from . import products
+from .products import Weight
 from .recipes import RECIPES, Recipe
 
 # One token, and a count that needs every kind of padding. The widths end in partial tiles.
@@ -53,7 +54,7 @@ def attempt(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure
     return None
 
 
-def _compare(recipe: Recipe, rows: Quantized, weight: Quantized, bias: Tensor) -> Failure | None:
+def _compare(recipe: Recipe, rows: Quantized, weight: Weight, bias: Tensor) -> Failure | None:
     try:
         actual = recipe.product(rows, weight, bias, bias.dtype).cpu()
     except torch.OutOfMemoryError:
@@ -61,7 +62,8 @@ def _compare(recipe: Recipe, rows: Quantized, weight: Quantized, bias: Tensor) -
     except (RuntimeError, ValueError) as error:
         first_line = str(error).partition("\n")[0].rstrip(".")
         return Failure(True, f"PyTorch refuses its product ({first_line})")
-    expected = products.dequantized(_on_cpu(rows), _on_cpu(weight), bias.cpu(), torch.float32)
+    rows = Quantized(rows.format, *_on_cpu(rows.data, rows.scale, rows.block_scale))
+    expected = products.dequantized(rows, Weight(*_on_cpu(*weight)), bias.cpu(), torch.float32)
     worst = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
     if not worst <= _TOLERANCE:  # Written so that a NaN fails.
         return Failure(False, f"PyTorch's product is wrong, with a relative error of {worst:.2g}")
@@ -77,6 +79,5 @@ def _draw(count: int, generator: torch.Generator) -> Tensor:
     return (values * exponents.exp2()).flatten(1)
 
 
-def _on_cpu(operand: Quantized) -> Quantized:
-    scales = (None if t is None else t.cpu() for t in (operand.scale, operand.block_scale))
-    return Quantized(operand.format, operand.data.cpu(), *scales)
+def _on_cpu(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.cpu() for tensor in tensors]
