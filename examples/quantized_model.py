@@ -12,7 +12,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
 
-print(nk.quantize_model(model, nk.FP8()))  # On Blackwell, nk.NVFP4() halves the weights again.
+print(nk.quantize_model(model, nk.FP8()))  # docs/quantization.md has the other formats.
 
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))

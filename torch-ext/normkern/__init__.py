@@ -15,9 +15,9 @@ from .ops.modulation import modulate, scaled_add
 from .ops.quantize.operators import quantize
 from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, rmsnorm_quant
 from .ops.rope import rmsnorm_rope, rope
-from .patching import patch, patch_rmsnorm
+from .patching import patch, patch_rmsnorm, unpatch
 from .quantization.linear import QuantizedLinear
-from .quantization.model import quantize_model, unpatch
+from .quantization.model import quantize_model
 from .quantized import Quantized
 
 __all__ = [

@@ -52,16 +52,6 @@ def quantize_model(model: Any, format: Format, *, skip: Iterable[str] = ()) -> Q
     return QuantizationReport(recipe.name, list(chosen), left, bytes_before, bytes_after, patched)
 
 
-def unpatch(model: Any) -> None:
-    """Gives every module its original methods back. A quantised model has no way back."""
-    if any(isinstance(module, QuantizedLinear) for _, module in named_modules(model)):
-        raise ValueError(
-            "model cannot be unpatched, since quantize_model has discarded its 16-bit weights. "
-            "Load it again, or quantise a copy.deepcopy of it to keep both."
-        )
-    patching.unpatch(model)
-
-
 class _Original:
     """A module's class and attributes. Those of a Linear layer keep its 16-bit weight alive."""
 
