@@ -42,9 +42,11 @@ def test_a_toy_run_stores_its_results_and_prints_them_again(tmp_path, capsys):
     main(["llama-prefill", "--toy", "--out", str(tmp_path), "--kernels", PATCHED])
     printed = capsys.readouterr().out
     (stored,) = results.read(tmp_path).values()
-    assert tuple(stored.variants) == WORKLOADS["llama-prefill"].variants
-    for result in stored.variants.values():
-        assert result.wall_ms > 0 and result.first_seconds > 0 and result.distance < 0.02
+    assert (*stored.variants, variants.TORCHAO_COMPILE) == WORKLOADS["llama-prefill"].variants
+    for name, result in stored.variants.items():
+        assert result.wall_ms > 0 and result.first_seconds > 0
+        assert result.distance < (0.05 if name == variants.FP8 else 0.02)
+    assert stored.variants[variants.FP8].weight_bytes < 0.7 * stored.variants[STOCK].weight_bytes
     assert stored.variants[PATCHED_COMPILE].paired_speedup > 0
     assert f"patched {stored.variants[PATCHED].patched} modules" in printed
 

@@ -37,11 +37,3 @@ def test_diffusers(run):
     pytest.importorskip("diffusers")
     output = run("diffusers_model.py")
     assert "(1 + scale) + shift" in output and differences(output)[0] < 2**-7
-
-
-def test_fp8_gemm(run, device):
-    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs FP8 matrix products")
-    # Each operand's three mantissa bits cost 2.7%.
-    (difference,) = differences(run("fp8_gemm.py"))
-    assert difference < 0.045

@@ -256,6 +256,7 @@ def test_a_second_call_finishes_an_interrupted_one(monkeypatch):
         (lambda m: nk.quantize_model(m, "fp8"), "format must be one of"),
         (lambda m: nk.quantize_model(m, nk.FP8(), skip=["up_proj"]), "'up_proj', which matches no"),
         (lambda m: nk.quantize_model([m], nk.FP8()), "a module or a pipeline, not list"),
+        (nk.unpatch, "cannot be unpatched.*Load it again"),
     ],
 )
 def test_mistakes(call, message):

@@ -3,6 +3,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <utility>
+
 #include "common/engine/plan.h"
 #include "torch-ext/binding/checks.h"
 #include "torch-ext/binding/norm.h"

@@ -13,6 +13,7 @@ from .._probe.gates import gate_of
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
 from .._probe.standin import is_scripted, parameter_shapes
+from ..quantization.linear import QuantizedLinear
 from . import gates, norms, slots
 from .report import Report
 from .rewrite import rewritten
@@ -47,7 +48,12 @@ def patch_rmsnorm(model: Any) -> Report:
 
 
 def unpatch(model: Any) -> None:
-    """Gives every module its original methods back."""
+    """Gives every module its original methods back. A quantised model has no way back."""
+    if any(isinstance(module, QuantizedLinear) for _, module in named_modules(model)):
+        raise ValueError(
+            "model cannot be unpatched, since quantize_model has discarded its 16-bit weights. "
+            "Load it again, or quantise a copy.deepcopy of it to keep both."
+        )
     for _, module in named_modules(model):
         slots.remove(module)
 

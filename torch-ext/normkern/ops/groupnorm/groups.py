@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._operators import Gradient, checks, define
 from ..._operators.overlap import check_writes
 from . import formulas
-from .checks import check_inputs, writes
+from .arguments import check_inputs, writes
 
 _INPUTS = "Tensor input, Tensor? weight, Tensor? bias, int num_groups, float eps, int flags"
 
