@@ -1,8 +1,9 @@
 """Learns what a small piece of a model computes, by running it on samples.
 
-    norms, norm_recipes    which norm a module is, and how it rounds in each kind of call
-    activations, gates     which activation a module is, and which gate a method
-    rotations              which rotary embedding a function is
+    norms, norm_recipes              which norm a module is, and how it rounds in each kind of call
+    channel_norms, channel_recipes   the same, for a norm over channels
+    activations, gates               which activation a module is, and which gate a method
+    rotations, rotary_calls          which rotary embedding a function is
 
 Each runs the code in the `sandbox`, on a thread of its own (`isolation`), and with a `standin` in
 place of the module. A verdict lasts while the `dependencies` of the code stay as they were.

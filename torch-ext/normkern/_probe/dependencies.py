@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from functools import cache, partial
 from logging import Logger
@@ -40,10 +40,10 @@ class Dependencies:
                 return False
         return True
 
-    def add_attribute(self, name: str, through_super: bool = False) -> None:
-        """What the class has, or lacks, under `name`."""
+    def add_attribute(self, name: str, names: Collection[str] = ()) -> None:
+        """What the class has, or lacks, under `name`, for code that mentions `names`."""
         for cls in self._classes:
-            if self._watch(cls, vars(cls), name, set()) and not through_super:
+            if self._watch(cls, vars(cls), name, set(names)) and "super" not in names:
                 break
 
     def add(self, value: Any, names: set[str] | None = None) -> None:
@@ -111,7 +111,7 @@ class Dependencies:
             self._watch(function.__globals__, function.__globals__, name, names)
         for name in names:
             if any(name in vars(cls) for cls in self._classes):
-                self.add_attribute(name, through_super="super" in names)
+                self.add_attribute(name, names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if cell == CellType():
                 raise Unrelated(f"its variable {name} has no value yet")

@@ -62,6 +62,10 @@ def can_probe(device: torch.device) -> bool:
     return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
 
+def needs_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def autocast_dtype(device: torch.device) -> MaybeDtype:
     if _is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)

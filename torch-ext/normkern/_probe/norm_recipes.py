@@ -24,6 +24,7 @@ from .samples import ENOUGH, Sampler, agreement, leading_sizes, strides
 from .sandbox import Sandbox
 from .standin import Shape, StandIn, attribute
 
+_MOST_COLUMNS = 4096  # common/planes.h has the same number.
 _NO_KERNEL = "it rounds or lays out its result in a way that the kernels do not"
 
 
@@ -112,6 +113,7 @@ class NormRecipe:
         self.dtype = options.out_dtype or call.input
         self.operators = (layernorm if options.centered else rmsnorm).operators
         self._packed = (options._replace(weight_offset=0.0) if rounds_offset else options).pack()
+        self.takes_columns = False  # Rows that lie across memory, as in a view of channels.
         self._variants: dict[tuple[Any, ...], Packed] = {}
 
     def takes(self, x: Tensor) -> bool:
@@ -120,9 +122,15 @@ class NormRecipe:
             return False
         if x.is_contiguous():
             return True
-        # The kernels address three leading dimensions. PyTorch's own ops treat channels-last
-        # tensors unlike any that we probe with.
-        return x.stride(-1) == 1 and len(strides(x)) <= 4 and (x.dim() < 4 or x.stride(1) != 1)
+        # PyTorch's own ops treat channels-last tensors unlike any that we probe with.
+        if x.dim() >= 4 and x.stride(1) == 1:
+            return False
+        # The kernels address three leading dimensions, once they have merged what they can.
+        steps = strides(x)
+        if x.stride(-1) == 1:
+            return len(steps) <= 4
+        is_simple = len(steps) <= 4 or x.movedim(-1, 1).is_contiguous()
+        return self.takes_columns and is_simple and 1 in steps and x.shape[-1] <= _MOST_COLUMNS
 
     def run(self, x: Tensor, weight: Any, bias: Any, gate: Tensor | None) -> Tensor:
         return self.operators.norm(x, self.factor(weight), bias, gate, *self._packed)
@@ -182,6 +190,11 @@ def _find_recipe(norm: Norm, call: Call) -> NormRecipe:
     best = max((NormRecipe(norm, call, *choice) for choice in choices), key=score)
     if score(best) < ENOUGH:
         raise Skip(_NO_KERNEL)
+    if gate is None and len(norm.row) == 1 and result.dtype == x.dtype and x.dim() > 1:
+        columns = x.movedim(-1, 0).contiguous().movedim(0, -1)
+        best.takes_columns = strides(run(columns, None)) == strides(
+            columns if once.keeps_layout else x
+        )
     return best
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, Callable, NamedTuple
@@ -160,16 +161,22 @@ def _table_facts(recipe: RotaryRecipe, tensors: Sequence[Any]) -> tuple[Any, ...
     return turn.cos, turn.sin, turn.negates_sin, turn.narrows_tables, tensors[turn.position][0]
 
 
+def _function_of(cls: Any, dependencies: Dependencies) -> Callable[..., Any]:
+    """What a module without state computes."""
+    if cls.__module__.partition(".")[0] == "kernels":
+        # The Hub's wrapper first looks for a kernel that replaces it, as our callers have done.
+        return inspect.getclosurevars(cls.forward).nonlocals["func"]
+    dependencies.add(cls, {"forward"})
+    return cls.forward.__get__(object())  # One that does read its state then fails the probe.
+
+
 def _probe(
     callee: Any, dependencies: Dependencies, setting: Any, outlines: Any
 ) -> rotations.Rotary:
     (form, *names), device, autocast = setting
     function: Callable[..., Any] = callee
     if isinstance(callee, (nn.Module, type)):
-        cls: Any = callee if isinstance(callee, type) else type(callee)
-        # With nothing for self, a module that does read its state fails the probe.
-        function = cls.forward.__get__(object())
-        dependencies.add(cls, {"forward"})
+        function = _function_of(callee if isinstance(callee, type) else type(callee), dependencies)
     dependencies.add(function)
 
     def call(tensors: list[Tensor]) -> Any:

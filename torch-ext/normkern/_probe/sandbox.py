@@ -24,7 +24,7 @@ _STATISTICS = "mean sum var var_mean std norm linalg_norm linalg_vector_norm lay
 _ACTIVATIONS = "silu sigmoid gelu tanh erf"
 _CASTS = "to type type_as float double half bfloat16 clone contiguous"
 _VIEWS = "view view_as reshape reshape_as flatten unflatten unsqueeze expand expand_as"
-_TRANSPOSES = "permute transpose"
+_TRANSPOSES = "movedim permute transpose"
 _QUERIES = "shape size dim ndim dtype device is_cuda is_cpu is_floating_point promote_types"
 _ALLOWED = frozenset(
     f"{_ARITHMETIC} {_STATISTICS} {_ACTIVATIONS} {_CASTS} {_VIEWS} {_TRANSPOSES} {_QUERIES}".split()

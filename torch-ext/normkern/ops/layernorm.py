@@ -12,7 +12,7 @@ from .norm.options import flags_for
 from .norm.quantizing import QuantizingNorm
 
 operators = NormOperators("layernorm", centered=True)
-_quantizing = QuantizingNorm("layernorm_quant", centered=True)
+producer = QuantizingNorm("layernorm_quant", centered=True)
 
 
 def layernorm(
@@ -71,4 +71,4 @@ def layernorm_quant(
 ) -> Quantized:
     """Quantises `layernorm(input + residual)`. With `inplace`, `residual` receives the sum."""
     packed = (eps, weight_offset, flags_for(rounding, None))
-    return _quantizing(input, weight, bias, residual, packed, format, inplace, keep_normed, out)
+    return producer(input, weight, bias, residual, packed, format, inplace, keep_normed, out)

@@ -16,7 +16,7 @@ from .norm.options import GATE_FIRST, GATES, flags_for
 from .norm.quantizing import QuantizingNorm
 
 operators = NormOperators("rmsnorm", centered=False)
-_quantizing = QuantizingNorm("rmsnorm_quant", centered=False)
+producer = QuantizingNorm("rmsnorm_quant", centered=False)
 
 
 def rmsnorm(
@@ -127,7 +127,7 @@ def rmsnorm_quant(
 ) -> Quantized:
     """Quantises `rmsnorm(input + residual)`. With `inplace`, `residual` receives the sum."""
     packed = (eps, weight_offset, flags_for(rounding, None))
-    return _quantizing(input, weight, bias, residual, packed, format, inplace, keep_normed, out)
+    return producer(input, weight, bias, residual, packed, format, inplace, keep_normed, out)
 
 
 def _is_output_first(second: object, third: object, fourth: object) -> bool:

@@ -1,7 +1,7 @@
 """Puts the kernels into a model that knows nothing of them.
 
 model         walks the model and decides for each module
-norms, gates  replace a whole method, which a probe has recognised
+norms         replaces a whole method, which a probe has recognised; so do channel_norms and gates
 rewrite/      finds the patterns of `rules/` in a forward's source, and builds a new forward
 run/          what that forward calls: it puts steps off, and fuses them when their value is needed
 slots         swaps a module's method, and swaps it back

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import nn
 
+from .._probe.channel_norms import channel_norm_of
 from .._probe.gates import gate_of
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
 from .._probe.standin import is_scripted, parameter_shapes
 from ..quantization.linear import QuantizedLinear
-from . import gates, norms, slots
+from . import channel_norms, gates, norms, slots
 from .report import Report
 from .rewrite import rewritten
 
@@ -30,8 +31,11 @@ def patch(model: Any) -> Report:
     """
     entries = _entries(model)
     # A block's forward is rewritten around the norms that are patched by then.
+    modules = {entry.name: entry.module for entry in entries}
     for entry in entries:
         _patch_norm(entry, rms_only=False)
+        if not entry.patched:
+            _patch_channel_norm(entry, modules)
     for entry in entries:
         if not entry.patched:
             _patch_gates(entry)
@@ -125,6 +129,19 @@ def _patch_norm(entry: _Entry, rms_only: bool) -> None:
         entry.patched.append(description)
         for name in norms.unknown_arguments(norm, module):
             entry.skipped.append(f"a call that passes `{name}` runs as written")
+
+
+def _patch_channel_norm(entry: _Entry, modules: Mapping[str, nn.Module]) -> None:
+    if entry.module._modules or not could_be_norm(parameter_shapes(entry.module).values()):
+        return
+    norm = channel_norm_of(entry.module, while_running=False)
+    if not isinstance(norm, Skip):
+        entry.skipped.clear()  # Those were the reasons why it is no norm over rows.
+        parts = entry.name.split(".")
+        names = (".".join(parts[:length]) for length in reversed(range(len(parts))))
+        with entry.attempt():
+            channel_norms.install(entry.module, (modules[n] for n in names if n in modules))
+            entry.patched.append(str(norm.formula))
 
 
 def _patch_gates(entry: _Entry) -> None:

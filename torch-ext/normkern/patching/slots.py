@@ -18,6 +18,7 @@ from .handle import Handle, module_of
 
 Method = Callable[..., Any]
 
+_PREFIX = "_normkern_"  # Of the attributes that a patched module gains.
 # The attribute that holds a patched module's `Notes`. Without it our methods run the stock code,
 # which is how `unpatch` reaches those that another library has wrapped.
 NOTES = "_normkern_active"
@@ -144,7 +145,7 @@ def _compiled_alone(function: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _our_keys(state: dict[str, Any]) -> list[str]:
-    ours = (key for key, value in state.items() if _is_ours(value) or key == NOTES)
+    ours = (key for key, value in state.items() if _is_ours(value) or key.startswith(_PREFIX))
     return [key for key in ours if key != "_old_forward"]
 
 

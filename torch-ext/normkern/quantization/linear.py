@@ -10,12 +10,12 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C import _is_any_autocast_enabled
 
 from ..formats import Format
-from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
 from . import products, state, trial
 from .decoded import decoded_weight, refuse_write
 from .products import Weight
 from .recipes import Recipe, recipe_for
+from .sharing import codes_of
 
 
 class QuantizedLinear(nn.Linear):
@@ -89,7 +89,7 @@ class QuantizedLinear(nn.Linear):
 
     def _multiply(self, input: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         format, dtype = self.input_format, self.dtype
-        rows = input if isinstance(input, Quantized) else quantize(input, format)
+        rows = input if isinstance(input, Quantized) else codes_of(input, format)
         if rows.format is not format and rows.format != format:
             raise ValueError(f"input must be a tensor or be in {format}, not in {rows.format}")
         codes = rows.data

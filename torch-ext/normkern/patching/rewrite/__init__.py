@@ -63,7 +63,9 @@ def _is_promising(function: Any, questions: Questions) -> bool:
     """Whether a function that we cannot read mentions something that a rule would look at."""
     owner = len(questions.roots) - 1
     meanings = (questions.ask((owner, name)) for name in function.__code__.co_names)
-    return any(meaning.kind in ("norm", "activation", "rotation") for meaning in meanings)
+    return any(
+        meaning.kind in ("norm", "channelnorm", "activation", "rotation") for meaning in meanings
+    )
 
 
 def _rewrite(layers: list[Any], questions: Questions) -> Rewrite:

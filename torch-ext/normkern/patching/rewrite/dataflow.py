@@ -149,6 +149,9 @@ class Flow:
     def _call(self, node: ast.Call, callee: Meaning, parts: Parts, reader: Reader) -> None:
         if callee.kind == "processor" and node.args and self.names.path(node.args[0]) == (0,):
             self.processors[node] = callee.detail
+        elif callee.kind == "holds quantized":
+            for term in {term for terms in parts.values() for term in terms} - {UNKNOWN, NUMBER}:
+                term.site.readers_format = callee.detail
         elif callee.kind in ("method", "function") and self._is_worth_following(callee, parts):
             with suppress(Skip):  # It is then a call like any other.
                 self.helpers[node] = self._helper(node, callee, parts)

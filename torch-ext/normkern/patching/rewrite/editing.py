@@ -155,7 +155,7 @@ class _Editor:
         is_left_early = form.site.kind in ("add", "mul") and self.holds_steps(
             getattr(form.operands[0], "id", "")
         )
-        return form.site in self._used or form.site.kind == "linear" or is_left_early
+        return form.site in self._used or form.site.kind in ("linear", "quantized") or is_left_early
 
     def _enter(
         self,

@@ -54,6 +54,10 @@ def _call(node: ast.Call, callee: Meaning) -> Form | None:
     is_unary = len(plain) == len(node.args) == 1
     if callee.kind == "norm" and is_unary and not named:
         return Form(sites.NormCall(), arguments, plain)
+    if callee.kind == "channelnorm" and is_unary and not named:
+        return Form(sites.ChannelNormCall(), arguments, plain)
+    if callee.kind == "quantized" and is_unary and not named:
+        return Form(sites.QuantizedLinearCall(callee.detail), arguments, plain)
     if callee.kind == "linear" and is_unary and not named:
         return Form(sites.LinearCall(), arguments, ())
     if callee.kind == "activation" and is_unary and named <= {"approximate"}:

@@ -19,7 +19,8 @@ from ..._probe.dependencies import ABSENT, is_from_torch
 from ..._probe.isolation import Skip, Unrelated
 from ..._probe.norms import norm_of
 from ..._probe.standin import attribute
-from .. import slots
+from ...quantization.linear import QuantizedLinear
+from .. import channel_norms, slots
 from ..run.sites import JoinCall
 
 # The position of one of the function's first arguments, and the attributes that lead on from it.
@@ -31,7 +32,7 @@ _ACTIVATION_NAME = re.compile(r"(^|_)act|elu|silu|swish|nonlinearity")
 
 
 class Meaning(NamedTuple):
-    """`kind` is that of a site, or "number", "method", "function" or "other"."""
+    """`kind` is that of a site, or "number", "method", "function", "holds quantized" or "other"."""
 
     kind: str
     detail: Any = None
@@ -127,8 +128,16 @@ def _meaning(value: Any, name: str) -> Meaning:
         return Meaning("number")
     if type(value) is nn.Linear:
         return Meaning("linear")
+    if type(value) is QuantizedLinear:
+        return Meaning("quantized", value.input_format)
+    if isinstance(value, nn.Module):
+        inside = (each for each in value.modules() if type(each) is QuantizedLinear)
+        if layer := next(inside, None):
+            return Meaning("holds quantized", layer.input_format)
     if _is_norm(value):
         return Meaning("norm")
+    if isinstance(value, nn.Module) and slots.runs(value, channel_norms.forward):
+        return Meaning("channelnorm")
     if ROTARY_NAME.search(name):
         is_method = isinstance(value, MethodType)
         return Meaning("rotation", None, "its rotary function is a method" if is_method else None)

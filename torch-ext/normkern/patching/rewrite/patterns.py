@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..rules import RULES, Rule
 
-TENSOR_ROLES = ("rows", "factor", "heads")
+TENSOR_ROLES = ("rows", "factor", "heads", "planes")
 _SIGNS = {"add": "+", "mul": "*"}
 
 

@@ -1,8 +1,10 @@
 """The fusions, one to a file. Where two patterns of one size match, the earlier is tried first."""
 
+from .activated_norm import ActivatedNorm, ActivatedView
 from .add_norm import AddThenNorm
 from .gate import Gate
 from .joined_rotation import JoinThenRotation, RotationThenJoin
+from .lone_norm import LoneNorm
 from .modulated_norm import ModulatedNorm
 from .modulation import Modulation
 from .norm_rotation import NormThenRotation
@@ -18,4 +20,7 @@ RULES: tuple[type[Rule], ...] = (
     NormThenRotation,
     JoinThenRotation,
     RotationThenJoin,
+    ActivatedNorm,
+    ActivatedView,
+    LoneNorm,
 )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from ...quantized import Quantized
 from .roles import Factor, Norm, Rows
-from .rule import Results, Rule
+from .rule import Codes, Results, Rule
 
 
 class AddThenNorm(Rule):
@@ -22,4 +23,10 @@ class AddThenNorm(Rule):
         norm = self.norm
         return norm.operators.add_norm(
             self.x, *norm.parameters(), self.residual, self.gate, *norm.pack(stepwise, dtype)
+        )
+
+    def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
+        norm, inputs = self.norm, (self.x, *self.norm.parameters(), self.residual)
+        return (
+            norm.produce(codes, norm.pack(stepwise, dtype), *inputs) if self.gate is None else None
         )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from ...ops.activation.operators import act_and_mul
+from ...ops.activation.operators import act_and_mul, producer
+from ...quantized import Quantized
 from .roles import Activation, Rows
-from .rule import Results, Rule
+from .rule import Codes, Results, Rule
 
 
 class Gate(Rule):
@@ -19,3 +20,7 @@ class Gate(Rule):
 
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
         return act_and_mul(self.gate, self.up, *self.activation.packed)
+
+    def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
+        inputs = (self.gate, self.up, *self.activation.packed)
+        return None if codes.keeps_rows else producer.produce(inputs, codes.format, None)

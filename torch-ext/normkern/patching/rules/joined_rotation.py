@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._probe.isolation import needs_gradient
 from .roles import Heads, Join, Norm, Rotation
 from .rule import Results, Rule
 
@@ -23,7 +24,7 @@ class _TwoStreams(Rule):
         if out is None or not all(rotate.can_follow(norm) for _, norm, rotate in streams):
             return None
         tensors = [t for x, norm, rotate in streams for t in (x, norm.weight, *rotate[1:3])]
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        if needs_gradient(*tensors):
             return None  # Autograd would copy each part, and so gain nothing on the plain join.
         for part, (x, norm, rotate) in zip(self.parts(out, out.dim()), streams):
             rotate.after(norm, x, out=part)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from ...ops.modulation.fused import modulated_norm
+from ...quantized import Quantized
 from .roles import Factor, Norm, One, Rows, kept_apart
-from .rule import Results, Rule
+from .rule import Codes, Results, Rule
 
 
 class ModulatedNorm(Rule):
@@ -37,3 +38,9 @@ class ModulatedNorm(Rule):
         if self.residual is None:
             return norm.operators.norm(*inputs, None, *packed)
         return norm.operators.add_norm(*inputs, *added, *packed)
+
+    def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
+        if any(t is not None for t in (self.gate, self.norm.weight, self.norm.bias)):
+            return None
+        packed = self.norm.pack(stepwise, dtype, self.one or 0.0)
+        return self.norm.produce(codes, packed, self.x, self.scale, self.shift, self.residual)

@@ -10,14 +10,20 @@ from torch import Tensor
 from ..._probe.activations import Activation as Activation
 from ..._probe.norm_recipes import NormRecipe
 from ..._probe.rotary_calls import RotaryRecipe
+from ...ops import layernorm, rmsnorm
 from ...ops.norm.operators import NormOperators
 from ...ops.norm.options import Packed
 from ...ops.rope import fused
+from ...quantized import Quantized
+from ..channel_norms import ChannelCall
+from .rule import Codes
 
 Rows = Tensor  # All of a pattern's have one shape, with dimensions in their order in memory.
 Factor = Tensor  # It has their width, and broadcasts over them.
 Heads = Tensor  # What is to be rotated, in any layout.
+Planes = Tensor  # An image or a video, in any layout.
 One = float  # The literal in `1 + scale`.
+ChannelNorm = ChannelCall
 
 
 def kept_apart(factor: Any) -> Any:
@@ -51,6 +57,13 @@ class Norm(NamedTuple):
     def pack_alone(self) -> Packed:
         """For a kernel that rounds the norm's result as the module does, before it goes on."""
         return self.recipe.pack(self.recipe.options.stepwise, None)
+
+    def produce(self, codes: Codes, packed: Packed, x: Tensor, *others: Any) -> Quantized | None:
+        """`others` are the weight, the bias and the residual."""
+        if self.operators.options(*packed).out_dtype is not x.dtype:
+            return None  # A producer rounds to the dtype of its rows.
+        producer = (layernorm if self.recipe.options.centered else rmsnorm).producer
+        return producer.produce((x, *others, *packed, codes.keeps_rows), codes.format, None)
 
 
 class Rotation(NamedTuple):

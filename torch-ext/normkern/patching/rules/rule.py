@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Optional, Union
+from typing import ClassVar, NamedTuple, Optional, Union
 
 import torch
 from torch import Tensor
 
+from ...formats import Format
+from ...quantized import Quantized
+
 Results = Union[Tensor, tuple[Tensor, Optional[Tensor]]]
+
+
+class Codes(NamedTuple):
+    """What the quantised layers that read a result ask for."""
+
+    format: Format
+    keeps_rows: bool  # Something else may read it too.
 
 
 class Rule:
@@ -23,6 +33,8 @@ class Rule:
 
     # The kernel is bit-equal to steps that have each been probed, so it needs no comparison.
     is_exact: ClassVar[bool] = False
+    # It is of use only where quantised layers read its result.
+    is_for_codes: ClassVar[bool] = False
 
     def pattern(self) -> Results:
         """The result, and beside it a value on the way that the model may go on using."""
@@ -34,3 +46,7 @@ class Rule:
         The engine tries both values of `stepwise`, and keeps the one that rounds as the model does.
         """
         raise NotImplementedError
+
+    def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
+        """The codes of `kernel`'s result in the same launch, if the rule has an op for that."""
+        return None

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from ..._probe.isolation import isolated
 from ..._probe.standin import is_bare
+from ...quantization.linear import QuantizedLinear
 from .. import norms
 
 # By class, the forward that is known to write to nothing.
-READING_MODULES = {cls: cls.forward for cls in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+READING_MODULES = {
+    cls: cls.forward for cls in (nn.Linear, QuantizedLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+}
 _READING_FUNCTIONS = {getattr, hasattr, isinstance, len, nn.functional.linear, torch.where}
 _READING_FUNCTIONS |= {torch.cat, torch.chunk, torch.sigmoid, torch.stack, torch.tanh, torch.unbind}
 

@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ...formats import Format
+from ...quantization.sharing import Offer
+from ...quantized import Quantized
 from .. import slots
+from ..rules.rule import Codes
 from .effects import is_harmless, is_private
 
 if TYPE_CHECKING:
@@ -40,11 +44,12 @@ class Step:
 
 
 class Frame:
-    __slots__ = ("owner", "waiting")
+    __slots__ = ("offers", "owner", "waiting")
 
     def __init__(self, owner: nn.Module) -> None:
         self.owner = owner
         self.waiting: dict[Step, None] = {}  # In the order in which they came.
+        self.offers: tuple[Offer, ...] = ()
 
     def add(self, step: Step) -> Any:
         """The step, or its value if nothing could absorb it."""
@@ -76,12 +81,30 @@ class Frame:
             self.value(self.waiting.popitem()[0])
         return passed_on
 
-    def _compute(self, step: Step) -> Tensor:
+    def codes(self, step: Step, format: Format) -> Tensor | Quantized:
+        """For a quantised layer that is the step's only reader. It may get rows all the same."""
+        self.waiting.pop(step, None)
+        return self._fuse(step, Codes(format, keeps_rows=False))
+
+    def _compute(self, step: Step) -> Any:
+        format = step.site.readers_format
+        if format is None:
+            return self._fuse(step, None)
+        result = self._fuse(step, Codes(format, keeps_rows=True))
+        rows, codes = (result.normed, result) if type(result) is Quantized else (result, None)
+        # A cast may give back a tensor that other code has too.
+        if type(rows) is Tensor and (codes is not None or step.site.kind != "cast"):
+            # Its version tells whether the codes are still those of the rows.
+            rows = _with_version(rows) if rows.is_inference() else rows
+            self.offers += (Offer(rows, codes),)
+        return rows
+
+    def _fuse(self, step: Step, codes: Codes | None) -> Any:
         declined = None
         for fusion in step.site.fusions:
             steps = fusion.steps_to(step)
             if steps is not None:
-                result = fusion.run(self, steps)
+                result = fusion.run(self, steps, codes)
                 if result is not None:
                     return result
                 declined = declined or fusion
@@ -90,3 +113,12 @@ class Frame:
         elif late := next((f for f in step.site.fusions if f.came_too_late(step)), None):
             slots.note(self.owner, f"{late.label} has something in between that may need its steps")
         return step.function(*map(self.value, step.operands))
+
+
+def _with_version(rows: Tensor) -> Tensor:
+    """The same memory, in a tensor that counts writes, as those of inference mode do not."""
+    with torch.inference_mode(False):
+        counting = torch.empty(0, dtype=rows.dtype, device=rows.device)
+        return counting.set_(
+            rows.untyped_storage(), rows.storage_offset(), rows.shape, rows.stride()
+        )

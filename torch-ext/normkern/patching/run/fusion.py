@@ -10,10 +10,18 @@ import torch
 from torch import Tensor
 
 from ..._operators.checks import PLAIN_TENSORS
-from ..._probe.isolation import MaybeDtype, autocast_dtype, autocast_to, can_probe, isolated
+from ..._probe.isolation import (
+    MaybeDtype,
+    autocast_dtype,
+    autocast_to,
+    can_probe,
+    isolated,
+    needs_gradient,
+)
 from ..._probe.samples import ENOUGH, Sampler, agreement, is_row_major, leading_sizes
+from ...quantized import Quantized
 from ..rules.roles import Activation, Norm
-from ..rules.rule import Rule
+from ..rules.rule import Codes, Rule
 from .frame import Frame, Step
 
 if TYPE_CHECKING:
@@ -67,30 +75,41 @@ class Fusion:
 
     def came_too_late(self, last: Step) -> bool:
         """Whether the steps were there, but something made them run before `last` came."""
+        if not self.links:
+            return False
         _, position, site = self.links[0]
         step = last.operands[position]
         return type(step) is Step and step.site is site and step.value is not None
 
-    def run(self, frame: Frame, steps: list[Step]) -> Tensor | None:
-        """The value of the last step, or None if the kernel cannot give it."""
+    def run(
+        self, frame: Frame, steps: list[Step], codes: Codes | None
+    ) -> Tensor | Quantized | None:
+        """The value of the last step or its codes, or None if the kernel cannot give it."""
         operands = [steps[parent].operands[position] for parent, position, _, _ in self.leaves]
         tensors = list(map(frame.value, operands))
         if self.kept is not None and steps[self.kept].value is not None:
             return None
-        if self.kept_escapes and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        if self.kept_escapes and needs_gradient(*tensors):
             return None
         roles = [steps[index].role for _, index in self.roles]
         stepwise = False if self.rule.is_exact else self._rounding(steps, tensors, roles)
         if stepwise is None:
             return None
+        rule, dtype = self._bind(tensors, roles), steps[0].dtype
         try:
-            results: Any = self._bind(tensors, roles).kernel(stepwise, steps[0].dtype)
+            results: Any = None
+            if codes is not None and not needs_gradient(*tensors, *_parameters(roles)):
+                results = rule.producer(stepwise, dtype, codes)
+            if results is None:
+                results = rule.kernel(stepwise, dtype)
         except ValueError:
             return None
         if results is None:
             return None
         for step in steps:
             frame.waiting.pop(step, None)
+        if type(results) is Quantized:
+            results = results, results.residual
         if type(results) is not tuple:
             return results
         if self.kept is not None:
@@ -194,6 +213,10 @@ class Fusion:
             return float(_is_identical(result, expected[0]))
         score = agreement(result, expected[0])
         return score if score >= enough else 0.0
+
+
+def _parameters(roles: list[Any]) -> list[Any]:
+    return [parameter for role in roles if type(role) is Norm for parameter in role[1:]]
 
 
 def _is_identical(actual: Any, expected: Tensor) -> bool:

@@ -15,7 +15,9 @@ from ..._probe.dependencies import ABSENT
 from ..._probe.isolation import Skip, autocast_dtype
 from ..._probe.samples import is_addressable, is_row_major
 from ..._probe.standin import attribute
-from .. import norms, slots
+from ...formats import Format
+from ...quantization.linear import QuantizedLinear
+from .. import channel_norms, norms, slots
 from ..rules.roles import Join, Norm
 from .effects import is_harmless
 from .frame import Frame, Step
@@ -38,6 +40,7 @@ class Site:
     def __init__(self) -> None:
         self.fusions: list[Fusion] = []  # Those that end here, the largest first.
         self.is_deferred = False  # One that ends later might absorb it.
+        self.readers_format: Format | None = None  # Of the quantised layers that read its result.
 
     def preview(self, frame: Frame, step: Step) -> Tensor | None:
         """A tensor with the dtype, shape and order in memory that the step's value will have."""
@@ -113,6 +116,35 @@ class LinearCall(Site):
         return frame.call(callee, x)
 
 
+class QuantizedLinearCall(Site):
+    kind = "quantized"
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self.format = format
+        self.reads_alone: set[Site] = set()  # Those whose results have no other reader.
+
+    def enter(self, frame: Frame, callee: Any, x: Any) -> Any:
+        if type(callee) is not QuantizedLinear or not is_harmless(callee, {}):
+            return frame.call(callee, frame.value(x))
+        if type(x) is Step and x.value is None and x.site in self.reads_alone:
+            return callee.forward(frame.codes(x, callee.input_format))
+        return callee.forward(frame.value(x))
+
+
+class ChannelNormCall(Site):
+    kind = "channelnorm"
+
+    def enter(self, frame: Frame, callee: Any, x: Any) -> Any:
+        if not channel_norms.is_absorbable(callee):
+            slots.note(frame.owner, "a norm has hooks or has changed, and so runs by itself")
+            return frame.call(callee, frame.value(x))
+        call = channel_norms.prepare(callee, x := frame.value(x))
+        if isinstance(call, Skip):
+            return frame.call(callee, x)
+        return frame.add(Step(self, callee, (x,), call.recipe.dtype, call))
+
+
 class NormCall(Site):
     kind = "norm"
 
@@ -153,7 +185,7 @@ class View(Site):
 
     KINDS: ClassVar = {
         **dict.fromkeys(("view", "reshape", "unflatten"), "split"),
-        **dict.fromkeys(("transpose", "permute"), "transpose"),
+        **dict.fromkeys(("transpose", "permute", "movedim"), "transpose"),
     }
 
     def __init__(self, method: str) -> None:
