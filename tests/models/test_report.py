@@ -29,11 +29,12 @@ def test_a_norm_that_also_takes_a_residual(device):
     assert "residual" in report.fallbacks[""] and report.fallbacks[""] in str(report)
 
 
-def test_a_movedim_view_runs_as_written(device):
-    """LTX-Video's VAE normalises channels this way. A kernel for rows would need two copies."""
+def test_a_view_that_would_need_a_copy_runs_as_written(device):
     stock, patched, report = twins(Scaled().to(device, torch.bfloat16))
-    x = normal(1, WIDTH, 2, 3, 4, device=device).movedim(1, -1)
-    check_call(stock, patched, x, launches=0)
+    x = normal(1, WIDTH, 2, 3, 8, device=device).movedim(1, -1)
+    check_call(stock, patched, x, launches=1)
+    assert not report.fallbacks
+    check_call(stock, patched, x[..., ::2, :], launches=0)
     assert "copy" in report.fallbacks[""]
 
 

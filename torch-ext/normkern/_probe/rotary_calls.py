@@ -163,7 +163,7 @@ def _table_facts(recipe: RotaryRecipe, tensors: Sequence[Any]) -> tuple[Any, ...
 
 def _function_of(cls: Any, dependencies: Dependencies) -> Callable[..., Any]:
     """What a module without state computes."""
-    if cls.__module__.partition(".")[0] == "kernels":
+    if getattr(cls.forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         # The Hub's wrapper first looks for a kernel that replaces it, as our callers have done.
         return inspect.getclosurevars(cls.forward).nonlocals["func"]
     dependencies.add(cls, {"forward"})

@@ -1,0 +1,157 @@
+"""GroupNorm and the RMS norms over channels, alone and with the SiLU after them."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import normkern as nk
+
+from .compare import Launches, assert_same, assert_same_gradients, check_call, normal, twins
+
+CHANNELS = 48
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+class WideGroupNorm(nn.GroupNorm):
+    def forward(self, x):
+        return F.group_norm(
+            x.float(), self.num_groups, self.weight.float(), self.bias.float(), self.eps
+        ).type(x.dtype)
+
+
+class UnitLength(nn.Module):
+    def __init__(self, widens):
+        super().__init__()
+        self.widens, self.scale = widens, CHANNELS**0.5
+        self.gamma = nn.Parameter(torch.ones(CHANNELS, 1, 1))
+        self.beta = nn.Parameter(torch.zeros(CHANNELS, 1, 1))
+
+    def forward(self, x):
+        unit = F.normalize(x.float() if self.widens else x, dim=1).to(x.dtype)
+        return unit * self.scale * self.gamma + self.beta
+
+
+class PixelNorm(nn.Module):
+    def forward(self, x):
+        return (x * torch.rsqrt(x.float().square().mean(1, keepdim=True) + 1e-8)).to(x.dtype)
+
+
+NORMS = {
+    "groups": lambda: nn.GroupNorm(6, CHANNELS, eps=1e-6),
+    "groups without parameters": lambda: nn.GroupNorm(4, CHANNELS, affine=False),
+    "groups in fp32": lambda: WideGroupNorm(3, CHANNELS),
+    "length": lambda: UnitLength(widens=True),
+    "narrow length": lambda: UnitLength(widens=False),
+    "pixels": PixelNorm,
+}
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.act = norm, nn.SiLU()
+        self.conv = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
+
+    def forward(self, x, scale=None):
+        x = self.norm(x)
+        if scale is not None:
+            x = x * scale
+        return self.act(x)
+
+
+def image(device, dtype=torch.bfloat16, **options):
+    return normal(2, CHANNELS, 9, 16, device=device, dtype=dtype, **options)
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", NORMS)
+@torch.no_grad()
+def test_alone_and_with_silu(name, dtype, device):
+    stock, patched, report = twins(Block(NORMS[name]()).to(device, dtype))
+    assert "norm" in report.patched and report.patched[""] == "fused silu(norm(x))"
+    for x in (
+        image(device, dtype),
+        image(device, dtype, scale=2e-3),
+        channels_last(image(device, dtype)),
+    ):
+        check_call(stock.norm, patched.norm, x, launches=1)
+        check_call(stock, patched, x, launches=1)
+        check_call(stock, patched, x, 2 * x, launches=1)
+
+
+@torch.no_grad()
+def test_the_silu_runs_in_the_kernel(device):
+    _, patched, _ = twins(Block(NORMS["groups"]()).to(device))
+    patched(x := image(device, torch.float32))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        patched(x)
+    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert [name.rpartition("::")[2] for name in outermost] == ["groupnorm"]
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_gradients(name, device):
+    stock, patched, _ = twins(Block(NORMS[name]()).to(device))
+    x = image(device, torch.float32)
+    assert_same_gradients(patched, stock, x)
+    with Launches() as seen:
+        patched(x.requires_grad_())
+    assert seen.total == ("groups" in name)
+
+
+@torch.no_grad()
+def test_autocast(device):
+    stock, patched, _ = twins(Block(NORMS["groups"]()).to(device))
+    with torch.autocast(device.type, torch.bfloat16):
+        check_call(stock, patched, image(device), launches=1)
+
+
+@torch.no_grad()
+def test_a_model_that_is_made_channels_last_stays_so(device):
+    stock, patched, _ = twins(Block(NORMS["groups"]()).to(device, torch.bfloat16))
+    x = channels_last(image(device))
+    for model in (copy.deepcopy(patched), patched):
+        model.to(memory_format=torch.channels_last)
+        assert_same(model(x), channels_last(stock(x)))
+
+
+@torch.no_grad()
+def test_a_changed_setting_is_honoured(device):
+    stock, patched, _ = twins(NORMS["groups"]().to(device, torch.bfloat16))
+    for module in (stock, patched):
+        module.num_groups, module.eps = 2, 0.5
+    check_call(stock, patched, image(device), launches=1)
+
+
+def test_unpatch_leaves_nothing():
+    stock, patched, _ = twins(Block(NORMS["groups"]()))
+    nk.unpatch(patched)
+    assert vars(patched.norm).keys() == vars(stock.norm).keys()
+
+
+class MovedChannels(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.act = norm, nn.SiLU()
+
+    def forward(self, x):
+        return self.act(self.norm(x.movedim(1, -1)).movedim(-1, 1))
+
+
+@pytest.mark.parametrize("kind", ["channel_rmsnorm", "layernorm"])
+@torch.no_grad()
+def test_an_ordinary_norm_of_a_view(kind, device):
+    normalization = pytest.importorskip("diffusers.models.normalization")
+    norm = nn.LayerNorm(CHANNELS) if kind == "layernorm" else normalization.RMSNorm(CHANNELS, 1e-8)
+    stock, patched, _ = twins(MovedChannels(norm).to(device, torch.bfloat16))
+    x = normal(2, CHANNELS, 5, 4, 6, device=device)
+    with Launches() as seen:
+        assert_same(patched(x), stock(x))
+    assert seen.counts == {kind: 1}
