@@ -9,7 +9,16 @@ from torch import nn
 
 import normkern as nk
 
-from .compare import Launches, assert_same, assert_same_gradients, check_call, normal, twins
+from .compare import (
+    Launches,
+    assert_same,
+    assert_same_gradients,
+    check_call,
+    normal,
+    relative_error,
+    twins,
+)
+from .parity import Twins
 
 CHANNELS = 48
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -155,3 +164,62 @@ def test_an_ordinary_norm_of_a_view(kind, device):
     with Launches() as seen:
         assert_same(patched(x), stock(x))
     assert seen.counts == {kind: 1}
+
+
+def tiny_twins(name, device, **changes):
+    from .tiny import autoencoders  # It skips whoever imports it, if diffusers is missing.
+
+    return Twins(autoencoders.build(name, **changes), device)
+
+
+TILES = {
+    "tile_sample_min_height": 8,
+    "tile_sample_min_width": 8,
+    "tile_sample_stride_height": 4,
+    "tile_sample_stride_width": 4,
+}
+# The shape of the latents, and the arguments of `enable_tiling`.
+DECODERS = {
+    "AutoencoderKL": ((2, 4, 7, 6), {}),
+    "AutoencoderKLWan": ((2, 4, 2, 3, 3), TILES),
+}
+
+
+@pytest.mark.usefixtures("without_cudnn")
+@pytest.mark.parametrize("way", ["tiled", "sliced"])
+@pytest.mark.parametrize("name", DECODERS)
+@torch.no_grad()
+def test_decoding_in_parts(name, way, device):
+    shape, tiles = DECODERS[name]
+    pair = tiny_twins(name, device)
+    stock, patched = pair.stock, pair.patched
+    latents = normal(*shape, device=device, dtype=torch.float32)
+    with Launches() as whole:
+        patched.decode(latents)
+    for vae in (stock, patched):
+        vae.enable_tiling(**tiles) if way == "tiled" else vae.enable_slicing()
+    with Launches() as parts:
+        actual = patched.decode(latents).sample
+    assert parts.total >= 2 * whole.total > 0
+    assert relative_error(actual, stock.decode(latents).sample) < 2e-5
+
+
+@pytest.mark.usefixtures("without_cudnn")
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("name", ["AutoencoderKL", "UNet2DConditionModel"])
+def test_every_convolution_of_a_channels_last_model_gets_that_layout(name, grad, device):
+    pair = tiny_twins(name, device)
+    pair.patched.to(memory_format=torch.channels_last)
+    arguments, is_channels_last = pair.tiny.arguments(pair.stock), {}
+    for key, module in pair.patched.named_modules():
+        # Diffusers itself makes the input of `proj_out` contiguous.
+        if isinstance(module, nn.Conv2d) and not key.endswith("proj_out"):
+            module.register_forward_pre_hook(
+                lambda _, args, key=key: is_channels_last.update({key: args[0].stride(1) == 1})
+            )
+    with torch.set_grad_enabled(grad), Launches() as seen:
+        expected = pair.stock(**arguments).sample
+        actual = pair.patched(**arguments | {"sample": channels_last(arguments["sample"])}).sample
+    assert seen.counts["groupnorm"] == sum(type(m) is nn.GroupNorm for m in pair.stock.modules())
+    assert is_channels_last and [key for key, is_so in is_channels_last.items() if not is_so] == []
+    assert relative_error(actual, expected) < 2e-5

@@ -1,22 +1,28 @@
 """Every architecture of transformers and diffusers that can be shrunk, before and after `patch`."""
 
 import pytest
+import torch
 import transformers
 
 from .blocks import block_names, fused_blocks
+from .compare import relative_error
 from .parity import Twins
-from .tiny import diffusion, language, pipelines
+from .tiny import autoencoders, diffusion, language, pipelines
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_cudnn")]
 
 # The stock models raise in bf16.
 FP32_ONLY = ["FNetForMaskedLM", "MraForMaskedLM"]
+FP32_ONLY += ["AutoencoderKLCosmos", "AutoencoderTiny", "MMAudioVAE"]
+# It keeps all its layers in fp32.
+FP32_ONLY.append("AutoencoderKLMiniMaxH3Audio")
 if transformers.__version__.startswith("5.17."):
     FP32_ONLY.append("DeepseekV4ForCausalLM")
 # A convolution or a transpose gives these modules rows that are not dense.
 FIRST_NORM = "transformer_blocks.0.norm1 transformer_blocks.0.norm1.norm"
 # In these models that layout lasts, since each residual add hands it on.
 STREAM = "*blocks.? *blocks.?.*norm[123] *blocks.?.norm1.norm norm_out norm_out.norm"
+TEMPORAL = "transformer_in.norm *.temp_convs.?.conv1.0 *.temp_attentions.?.norm"
 UNSUITED = {
     "Inkling2ForCausalLM": "*.v_proj.norm",
     "Inkling2LoopForCausalLM": "*.v_proj.norm",
@@ -44,7 +50,17 @@ UNSUITED = {
     "SkyReelsV2Transformer3DModel": STREAM,
     "Transformer2DModel": FIRST_NORM,
     "WanVACETransformer3DModel": STREAM,
+    # A GroupNorm of a video whose frames and channels have changed places.
+    "AutoencoderKLAllegro": "*.resnets.0.norm1",
+    "AutoencoderKLCogVideoX": "*_blocks.1.resnets.0.norm1*",
+    "AutoencoderKLKVAEVideo": "decoder.up.0.block.0.norm1.*",
+    "AutoencoderKLMochi": "*.norm_layer",
+    "I2VGenXLUNet": TEMPORAL,
+    "UNet3DConditionModel": TEMPORAL,
+    "UNetMotionModel": "*.motion_modules.?.norm",
+    "UNetSpatioTemporalConditionModel": "*.temporal_res_block.norm1",
     # The kernels lack these formulas, or the way in which they round.
+    "AutoencoderSAME": "*.attn",
     "BeamForCausalLM": "*.mlp.experts",
     "FalconH1ForCausalLM": "*.mamba",
     "RoFormerForCausalLM": "*.attention.self",
@@ -67,6 +83,17 @@ UNREACHED = {
     "AllegroTransformer3DModel": "*.attn[12]",
     "StableAudioDiTModel": "*.attn[12]",
 }
+NOTHING_TO_PATCH = [
+    "AutoencoderKLKVAEAudio",
+    "AutoencoderOobleck",
+    "AutoencoderTiny",
+    "LongCatAudioDiTVae",
+    "MMAudioVAE",
+    "MMAudioVocoder",
+    "MiniMaxMusic3Vocoder",
+]
+# In bf16 their norms round after every step, as no kernel does.
+KERNELS_IN_FP32_ONLY = ["AutoencoderKLLTX2Audio", "AutoencoderKLLTX2Video"]
 
 
 @pytest.mark.parametrize("name", language.NAMES)
@@ -84,6 +111,21 @@ def test_diffusers(name, device, record_property):
     record_property("fused blocks", (name, len(fused), len(wholly), len(blocks)))
 
 
+@pytest.mark.parametrize("name", autoencoders.NAMES)
+def test_autoencoders_and_unets(name, device):
+    if name in autoencoders.LEFT_OUT:
+        pytest.skip(f"{name}: {autoencoders.LEFT_OUT[name]}")
+    twins = Twins(autoencoders.build(name), device)
+    check_inference(twins)
+    if name in KERNELS_IN_FP32_ONLY:
+        twins.check_kernels_run()
+    twins.check_answers(in_bf16=name not in FP32_ONLY)
+    if name in NOTHING_TO_PATCH:
+        assert not twins.report.patched
+    elif name not in KERNELS_IN_FP32_ONLY:
+        twins.check_kernels_run(UNSUITED.get(name, ""), UNREACHED.get(name, ""))
+
+
 @pytest.mark.parametrize("name", pipelines.NAMES)
 def test_denoising_loop(name, device):
     twins = Twins(pipelines.build(name), device)
@@ -98,3 +140,12 @@ def check(library, name, device):
     twins.check_answers(in_bf16=name not in FP32_ONLY)
     twins.check_kernels_run(UNSUITED.get(name, ""), UNREACHED.get(name, ""))
     return twins
+
+
+@torch.no_grad()
+def check_inference(twins):
+    """In fp32. An RMS norm over channels runs its kernel only where no gradient is needed."""
+    actual, expected = (twins.tiny.run(model) for model in (twins.patched, twins.stock))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        assert relative_error(ours, theirs) < 2e-5
