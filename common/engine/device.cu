@@ -25,6 +25,14 @@ std::string missing_code_message(const cudaDeviceProp& gpu) {
   return message;
 }
 
+// A driver runs machine code from any toolkit of its major version, but no PTX newer than itself.
+std::string old_driver_advice() {
+  return " This build has only PTX for the GPU, which needs a driver for CUDA " +
+         std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10) +
+         " or later. Update the driver, or compile for this GPU with "
+         "get_kernel(repo_id, revision=\"v1-jit\", trust_remote_code=True).";
+}
+
 int resident_clusters(unsigned blocks, const cudaDeviceProp& gpu) {
   // With all the shared memory, no two blocks share a multiprocessor.
   const size_t bytes = gpu.sharedMemPerBlockOptin;
@@ -87,8 +95,10 @@ void impose_limits(int multiprocessors, int cluster_blocks) {
 void check_cuda(int status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or PyTorch would report it again, against its next launch.
-  throw std::runtime_error(std::string("normkern: CUDA error: ") +
-                           cudaGetErrorString(static_cast<cudaError_t>(status)));
+  std::string message =
+      std::string("normkern: CUDA error: ") + cudaGetErrorString(static_cast<cudaError_t>(status));
+  if (status == cudaErrorUnsupportedPtxVersion) message += old_driver_advice();
+  throw std::runtime_error(message);
 }
 
 }  // namespace normkern

@@ -4,10 +4,10 @@
 
 #include "common/engine/device.h"
 
-#ifdef IMAGINE_AN_A100
+#ifdef A100_STATUS  // Imagines an A100 whose driver answers with this status.
 // The linker's --wrap puts these in place of the CUDA runtime's.
 extern "C" cudaError_t __wrap_cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
-  return cudaErrorNoKernelImageForDevice;
+  return A100_STATUS;
 }
 
 extern "C" cudaError_t __wrap_cudaGetDeviceProperties(cudaDeviceProp* gpu, int) {

@@ -3,6 +3,7 @@
 The client compares only the current GPU with the metadata, and `check_arch=False` skips even that.
 """
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -29,10 +30,20 @@ def complaint(nvcc, tmp_path):
     return complaint
 
 
+def on_an_a100(status):
+    return f"-DA100_STATUS={status}", *(f"-Xlinker=--wrap={name}" for name in WRAPPED)
+
+
 def test_it_names_the_gpu_and_the_targets(complaint):
-    imagine = "-DIMAGINE_AN_A100", *(f"-Xlinker=--wrap={name}" for name in WRAPPED)
-    message = complaint(["sm_75", "sm_90"], *imagine)
+    message = complaint(["sm_75", "sm_90"], *on_an_a100("cudaErrorNoKernelImageForDevice"))
     assert "no code for NVIDIA A100 (sm_80); it was built for sm_75 sm_90" in message
+
+
+def test_a_driver_too_old_for_the_ptx_is_pointed_to_the_jit_branch(complaint, nvcc):
+    message = complaint(["compute_75"], *on_an_a100("cudaErrorUnsupportedPtxVersion"))
+    release = re.search(r"release ([\d.]+)", subprocess.check_output([nvcc, "-V"], text=True))[1]
+    assert f"needs a driver for CUDA {release} or later" in message
+    assert 'revision="v1-jit"' in message
 
 
 @pytest.mark.gpu
