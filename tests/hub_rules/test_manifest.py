@@ -22,7 +22,7 @@ NOT_THE_LIBRARY = ("tests/", "scripts/", "benchmarks/", "build/", "result", "tor
 
 # What the builder keeps for each toolkit. It drops any other capability without a word.
 KEPT_UP_TO_HOPPER = {"7.5", "8.0", "8.6", "8.7", "8.9", "9.0"}
-KEPT_BY_CUDA_13 = KEPT_UP_TO_HOPPER | {"10.0", "11.0", "12.0", "12.1"}
+KEPT_BY_CUDA_13 = KEPT_UP_TO_HOPPER | {"10.0", "10.3", "11.0", "12.0", "12.1"}
 
 
 def open_with_the_builders_parser(folder):
