@@ -23,15 +23,35 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
-  build:
+  variants:
     if: github.ref_type == 'tag'
-    needs: test
+    runs-on: ubuntu-24.04
+    outputs:
+      names: ${{ steps.list.outputs.names }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: cachix/install-nix-action@v31
+      - name: List the variants for both CPUs
+        id: list
+        run: |
+          names=$(nix eval --no-write-lock-file --json .#packages --apply '
+            all: builtins.attrNames (all.x86_64-linux.redistributable // all.aarch64-linux.redistributable)')
+          echo "names=$names" >> "$GITHUB_OUTPUT"
+
+  # Each variant brings its own torch and CUDA toolkit, and a runner promises only 14 GB of disk.
+  build:
+    needs: [test, variants]
     strategy:
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm] # The second builds the GB10's variant.
-    runs-on: ${{ matrix.runner }}
+        variant: ${{ fromJSON(needs.variants.outputs.names) }}
+    runs-on: ${{ contains(matrix.variant, 'aarch64') && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     timeout-minutes: 360
     steps:
+      - name: Free the disk of preinstalled toolchains
+        run: |
+          sudo rm -rf /opt/hostedtoolcache /usr/local/.ghcup /usr/local/lib/android \
+            /usr/share/dotnet /usr/share/swift
+          df -h /
       - uses: actions/checkout@v4
       - uses: cachix/install-nix-action@v31
       # Hugging Face's binary cache, without which Nix builds the builder's dependencies too.
@@ -39,12 +59,14 @@ jobs:
         with:
           name: huggingface
       # A lock file that appeared now would make the tree dirty, and change the variants' ids.
-      - run: nix build --no-write-lock-file --print-build-logs --max-jobs 1
-      - name: Copy the variants out of the Nix store
+      - run: nix build --no-write-lock-file --print-build-logs --max-jobs 1 ".#redistributable.\"$VARIANT\""
+        env:
+          VARIANT: ${{ matrix.variant }}
+      - name: Copy the variant out of the Nix store
         run: cp --recursive --dereference --no-preserve=mode result/ variants
       - uses: actions/upload-artifact@v4
         with:
-          name: variants-${{ matrix.runner }}
+          name: variants-${{ matrix.variant }}
           path: variants
           if-no-files-found: error
 
