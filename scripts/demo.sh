@@ -4,4 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scripts/setup.sh
-exec .venv/bin/python scripts/demo.py
+# torch warns when NumPy is missing, and nothing here needs it.
+exec .venv/bin/python -W "ignore:Failed to initialize NumPy" scripts/demo.py
