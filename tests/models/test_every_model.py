@@ -18,44 +18,23 @@ FP32_ONLY += ["AutoencoderKLCosmos", "AutoencoderTiny", "MMAudioVAE"]
 FP32_ONLY.append("AutoencoderKLMiniMaxH3Audio")
 if transformers.__version__.startswith("5.17."):
     FP32_ONLY.append("DeepseekV4ForCausalLM")
-# A convolution or a transpose gives these modules rows that are not dense.
-FIRST_NORM = "transformer_blocks.0.norm1 transformer_blocks.0.norm1.norm"
-# In these models that layout lasts, since each residual add hands it on.
-STREAM = "*blocks.? *blocks.?.*norm[123] *blocks.?.norm1.norm norm_out norm_out.norm"
 TEMPORAL = "transformer_in.norm *.temp_convs.?.conv1.0 *.temp_attentions.?.norm"
 UNSUITED = {
+    # A convolution or a transpose gives these modules rows that are not dense.
     "Inkling2ForCausalLM": "*.v_proj.norm",
     "Inkling2LoopForCausalLM": "*.v_proj.norm",
     "InklingForCausalLM": "*.k_norm",
     "ZayaForCausalLM": "*.self_attn",
-    "AceStepTransformer1DModel": "layers.?.*_norm norm_out",
-    "AnyFlowTransformer3DModel": STREAM,
-    "ChronoEditTransformer3DModel": STREAM,
-    "DiTTransformer2DModel": FIRST_NORM,
-    "DreamLiteTransformer2DModel": FIRST_NORM,
-    "EasyAnimateTransformer3DModel": "norm_final",
-    "HunyuanDiT2DModel": STREAM,
-    "HunyuanImageTransformer2DModel": STREAM,
-    "HunyuanVideo15Transformer3DModel": STREAM,
-    "HunyuanVideoTransformer3DModel": STREAM,
-    "JoyImageEditTransformer3DModel": STREAM,
-    "LatteTransformer3DModel": FIRST_NORM,
-    "LongCatAudioDiTTransformer": "text_conv_layer.?.norm",
-    "MotifVideoTransformer3DModel": STREAM,
-    "PixArtTransformer2DModel": FIRST_NORM,
-    "RFD4ProteinaTransformer": "*.layer_norm_out",
-    "SanaTransformer2DModel": f"*.ff {FIRST_NORM}",
-    "SanaVideoTransformer3DModel": f"*.ff {FIRST_NORM}",
-    "SanaWMTransformer3DModel": f"*.mlp *.attn.attn *.norm_final {STREAM}",
-    "SkyReelsV2Transformer3DModel": STREAM,
-    "Transformer2DModel": FIRST_NORM,
-    "WanVACETransformer3DModel": STREAM,
+    "SanaTransformer2DModel": "*.ff",
+    "SanaVideoTransformer3DModel": "*.ff",
+    "SanaWMTransformer3DModel": "*.mlp *.attn.attn",
     # A GroupNorm of a video whose frames and channels have changed places.
     "AutoencoderKLAllegro": "*.resnets.0.norm1",
     "AutoencoderKLCogVideoX": "*_blocks.1.resnets.0.norm1*",
     "AutoencoderKLKVAEVideo": "decoder.up.0.block.0.norm1.*",
     "AutoencoderKLMochi": "*.norm_layer",
     "I2VGenXLUNet": TEMPORAL,
+    "TransformerTemporalModel": "norm",
     "UNet3DConditionModel": TEMPORAL,
     "UNetMotionModel": "*.motion_modules.?.norm",
     "UNetSpatioTemporalConditionModel": "*.temporal_res_block.norm1",
