@@ -10,6 +10,7 @@ from normkern.ops.modulation.fused import modulated_norm
 from .backward import gradients, incoming_for
 from .cases import ADD_RMSNORM, DIFFERENTIABLE, FP32, PRODUCERS, ROWS
 from .glue import EACH_OP
+from .images import FORMATS, Call, both_ways
 from .probes import NAMESPACE, OperatorCalls, operator_names
 
 SHAPE = (3, 128)
@@ -35,6 +36,10 @@ def record_calls(device, limits):
         for case in PRODUCERS.values():
             arguments = case.arguments(SHAPE, device)
             case.op(**arguments, out=case.op(**arguments))
+        for groups, memory in zip((2, None), reversed(FORMATS.values())):
+            call = Call((2, 8, 3, 4), groups, memory)
+            arguments = call.arguments(device)
+            call.op(**arguments, out=both_ways(call.op, arguments)["out"])
         x, residual, weight = ADD_RMSNORM.arguments(SHAPE, device).values()
         modulated_norm(x, weight, None, residual, None, 1e-6, 0.0, 0, False, weight, x, 1.0, True)
         impose_limits(torch.empty(1, device=device), *limits)
