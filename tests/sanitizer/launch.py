@@ -1,4 +1,4 @@
-"""Makes one call of the sweep. It launches one row kernel of normkern's and none of PyTorch's."""
+"""Makes one call of the sweep. It runs one operator, and launches no kernel of PyTorch's."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from normkern._operators.limits import impose_limits
 from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
 from normkern.ops.activation.options import Gating
+from normkern.ops.groupnorm import groups
+from normkern.ops.groupnorm.options import SILU
 from normkern.ops.modulation import gradients as modulation
 from normkern.ops.modulation.fused import modulated_norm
 from normkern.ops.norm import gradients
@@ -46,7 +48,9 @@ def launch(call, device, make_buffer=random_buffer):
 
     inputs = {name: tensor(name) for name in call.dtypes}
     impose_limits(inputs["input"], *PLANS[call.plan])
-    if "rope" in call.op:
+    if "layout" in call.options:
+        outputs = _over_channels(call, inputs, tensor("out", empty_buffer), make_buffer)
+    elif "rope" in call.op:
         outputs = _rotate(call, inputs, tensor("out", empty_buffer))
     elif call.op == "modulated_norm":
         norm = map(inputs.get, ("input", "weight", "bias", "residual", "input_scale"))
@@ -60,6 +64,13 @@ def launch(call, device, make_buffer=random_buffer):
 
 
 def _shape(call, name):
+    if layout := call.options.get("layout"):
+        pixels = call.options["pixels"]
+        channels = call.width // pixels if layout == "group" else call.width
+        if name in PARAMETERS:
+            return (channels,)
+        samples = call.rows if layout == "group" else 1
+        return (samples, pixels, channels) if layout == "last" else (samples, channels, pixels)
     if head := call.options.get("head_width"):
         if name == "weight":
             return (call.width if "across_heads" in call.options else head,)
@@ -113,6 +124,24 @@ def _backward(call, inputs):
     tensors = map(inputs.get, ("grad", "residual", "input", "weight", "bias", "gate"))
     family = layernorm if "layernorm" in call.op else rmsnorm
     return family.operators.gradients.backward(*tensors, 1e-6, 0.0, 0, wanted)
+
+
+def _over_channels(call, inputs, out, make_buffer):
+    x, weight, bias, grad = map(inputs.get, ("input", "weight", "bias", "grad"))
+    if call.op in ("rmsnorm", "layernorm"):
+        return [getattr(nk, call.op)(x.mT, weight, bias=bias, out=out.view(x.mT.shape))]
+    count = 1
+    if call.options["layout"] == "last":
+        x, out, grad = (None if tensor is None else tensor.mT for tensor in (x, out, grad))
+        count = math.gcd(call.width, 4)
+    if call.op == "channel_rmsnorm":
+        options = {key: call.options[key] for key in ("eps_on", "rounding") if key in call.options}
+        return [nk.channel_rmsnorm(x, weight, bias=bias, activation="silu", out=out, **options)]
+    arguments = (x, weight, bias, count, 1e-5, SILU)
+    if call.op == "groupnorm":
+        return groups.groupnorm(*arguments)
+    moments = make_buffer(len(x) * count * 2, FP32, x.device).view(len(x), count, 2)
+    return groups.backward(grad, moments, *arguments, True, True, True)
 
 
 def _rotate(call, inputs, out):

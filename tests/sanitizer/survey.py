@@ -1,4 +1,4 @@
-"""Finds the kernel that each call launches, and chooses calls that reach them all."""
+"""Finds the kernels that each call launches, and chooses calls that reach them all."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from normkern._jit import load_kernels
 from .launch import empty_buffer, launch
 
 FULL_CLUSTER = 8
+# Every call launches exactly one of these, and launches it first.
+FIRST_KERNELS = re.compile("row_kernel|column_kernel|SumTiles|SumGradients")
 
 
 def library_path():
@@ -55,14 +57,13 @@ def trace_kernels(calls, device, trace):
 
 
 def by_call(kernels, calls):
-    """A call's launches start with its one row kernel."""
     groups = []
     for kernel in kernels:
-        if "row_kernel" in kernel["name"]:
+        if FIRST_KERNELS.search(kernel["name"]):
             groups.append([])
         groups[-1].append(kernel)
     if len(groups) != len(calls):
-        sys.exit(f"the profiler saw {len(groups)} row kernels in {len(calls)} calls")
+        sys.exit(f"the profiler saw {len(groups)} first kernels in {len(calls)} calls")
     return groups
 
 
@@ -96,6 +97,8 @@ def _traits(call, launched):
     yield "format", call.format
     yield "pairing", call.options.get("pairing")
     yield "tables", call.options.get("tables")
+    yield "whole chunks of pixels", call.options.get("pixels", 0) % 8 == 0
+    yield "eps", call.options.get("eps_on")
     yield "several heads", call.options.get("heads", 1) > 1
 
 

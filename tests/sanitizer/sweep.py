@@ -15,6 +15,7 @@ from normkern.ops.rope.fused import MAX_WIDTH
 WIDTHS = (8, 72, 264, 512, 768, 1024, 1528, 2056, 4096, 7168, 16_384, 40_008, 131_080)
 # The many-rows plan counts more elements than this as many, and loops over them when persistent.
 MANY_ELEMENTS = 8192
+MAX_COLUMN_CHANNELS = 4096
 PLAN_NAMES = [name for name in PLANS if name != "default plan"]
 
 
@@ -126,6 +127,43 @@ def programs():
     return [program for dtype in DTYPES.values() for of in families for program in of(dtype)]
 
 
+def _over_channels(dtype):
+    """Each has an image's "layout": the width counts its channels, or all of a "group"."""
+    usual = {"input": dtype, "weight": dtype, "bias": dtype}
+    for layout in ("group", "last"):
+        yield "groupnorm", usual, {"layout": layout}
+        yield "groupnorm_backward", {**usual, "grad": dtype}, {"layout": layout}
+    for op in ("channel_rmsnorm", "rmsnorm", "layernorm"):
+        yield op, usual, {"layout": "first"}
+    yield "channel_rmsnorm", usual, {"layout": "last"}
+
+
+def _image_calls():
+    choose = random.Random(0).choice
+    programs = [program for dtype in DTYPES.values() for program in _over_channels(dtype)]
+    for (op, dtypes, options), width, ragged, plan in itertools.product(
+        programs, WIDTHS, (False, True), PLAN_NAMES
+    ):
+        offset, excess = choose([(0, -1), (1, 0), (3, 5)]) if ragged else (0, 0)
+        layout, width = options["layout"], width + excess
+        rows = _rows(width, plan)
+        if layout == "group":
+            pixels = width // choose([count for count in (1, 3, 4) if width % count == 0])
+        else:
+            has_row_kernels = (op, layout) == ("channel_rmsnorm", "last")
+            if width > MAX_COLUMN_CHANNELS and not has_row_kernels:
+                continue
+            pixels = rows = rows if ragged or layout == "last" else -(-rows // 8) * 8
+        options = {**options, "pixels": pixels}
+        if op == "channel_rmsnorm":
+            options |= choose([{}, {"eps_on": "length", "rounding": "narrow"}])
+        yield Call(op, dtypes, options, None, rows, width, offset, plan)
+
+
+def _rows(width, plan):
+    return 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2
+
+
 def sweep():
     """The same calls in every process, the smallest first."""
     choose, calls = random.Random(0).choice, []
@@ -149,6 +187,5 @@ def sweep():
             width += width % 2 if "residual" in dtypes else 0
         elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
-        rows = 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2
-        calls.append(Call(op, dtypes, options, format, rows, width, offset, plan))
-    return sorted(calls, key=lambda call: call.rows * call.width)
+        calls.append(Call(op, dtypes, options, format, _rows(width, plan), width, offset, plan))
+    return sorted([*calls, *_image_calls()], key=lambda call: call.rows * call.width)

@@ -7,8 +7,12 @@ from .launch import launch
 from .sweep import sweep
 
 
+def is_smallest(call):
+    return call.rows <= 8 and call.width <= call.options.get("head_width", 32)
+
+
 def test_each_call_is_one_operator_that_writes_finite_values():
-    for call in (call for call in sweep() if call.rows == 3 and call.width <= 32):
+    for call in filter(is_smallest, sweep()):
         with OperatorCalls() as seen:
             outputs = launch(call, torch.device("cpu"))
         # The survey tells the calls apart by counting kernels. The first only imposes the plan.
