@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from ..ops import activation, layernorm, modulation, rmsnorm, rope
+from ..ops import activation, groupnorm, layernorm, modulation, rmsnorm, rope
 from ..ops.modulation.fused import modulated_norm
 from ..ops.quantize import operators as quantizing
 from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
@@ -92,6 +92,26 @@ def _check_modulated_norm(inputs: Inputs) -> None:
     require_identical("a modulated norm", actual, expected)
 
 
+def _on_columns(norm: Callable[[Tensor], Tensor]) -> Check:
+    """Rows that lie across memory take other kernels, which have the same bits."""
+
+    def check(inputs: Inputs) -> None:
+        require_identical(
+            "a transposed input's result", norm(inputs.x.T), norm(inputs.x.T.contiguous())
+        )
+
+    return check
+
+
+def _over_channels(norm: Callable[[Tensor, Tensor | None, Tensor | None], Tensor]) -> Check:
+    """The rows serve as samples, as the channels of an image, and as its pixels."""
+    return _in_turn(
+        _differentiable(lambda i: norm(i.x, i.weight, i.bias)),
+        _differentiable(lambda i: norm(i.x[None], None, None)[0]),
+        _differentiable(lambda i: norm(i.x.T[None], i.weight, i.bias)[0].T),
+    )
+
+
 def _in_turn(*checks: Check) -> Check:
     def check(inputs: Inputs) -> None:
         for part in checks:
@@ -153,16 +173,27 @@ def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 CHECKS: dict[str, Check] = {
-    "rmsnorm": _differentiable(lambda i: rmsnorm.rmsnorm(i.x, i.weight)),
+    "rmsnorm": _in_turn(
+        _differentiable(lambda i: rmsnorm.rmsnorm(i.x, i.weight)), _on_columns(rmsnorm.rmsnorm)
+    ),
     "inplace_rms_norm": _differentiable(
         lambda i: rmsnorm.inplace_rms_norm(i.x.clone(), i.weight, 1e-6, rounding="stepwise")
     ),
-    "layernorm": _differentiable(lambda i: layernorm.layernorm(i.x, i.weight, i.bias)),
+    "layernorm": _in_turn(
+        _differentiable(lambda i: layernorm.layernorm(i.x, i.weight, i.bias)),
+        _on_columns(layernorm.layernorm),
+    ),
     "add_rmsnorm": _differentiable(lambda i: rmsnorm.add_rmsnorm(i.x, i.other, i.weight)),
     "add_layernorm": _differentiable(
         lambda i: layernorm.add_layernorm(i.x, i.other, i.weight, i.bias)
     ),
     "gated_rmsnorm": _differentiable(lambda i: rmsnorm.gated_rmsnorm(i.x, i.other, i.weight)),
+    "groupnorm": _over_channels(
+        lambda x, weight, bias: groupnorm.groupnorm(x, 1, weight, bias, activation="silu")
+    ),
+    "channel_rmsnorm": _over_channels(
+        lambda x, weight, bias: groupnorm.channel_rmsnorm(x, weight, bias=bias, activation="silu")
+    ),
     "silu_and_mul": _differentiable(lambda i: activation.silu_and_mul(i.x, i.other)),
     "gelu_and_mul": _differentiable(lambda i: activation.gelu_and_mul(i.x, i.other)),
     "act_and_mul": _differentiable(_act_and_mul),
