@@ -111,6 +111,10 @@ class Case(ABC):
                 words.append(field.name if value is True else str(value))
         return " ".join(words)
 
+    def like_result(self, draw: Draw) -> Tensor:
+        """A random tensor with the result's shape and layout."""
+        return draw.rows(self.shape, self.dtype)
+
     def offers(self, implementation: str) -> bool:
         if implementation == "copy":
             return not self.host_time

@@ -10,6 +10,7 @@ from benchmarks.formats import Format
 from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
+from benchmarks.ops.channels import ChannelRMSNorm, GroupNorm, MovedRMSNorm
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
@@ -73,6 +74,10 @@ def rmsnorm_quant(rows: int, format: Format) -> Case:
 def trained(*cases: Case) -> list[Case]:
     """Each case and its backward pass."""
     return [each for case in cases for each in (case, Backward.of(case))]
+
+
+def in_both_layouts(*cases: GroupNorm | ChannelRMSNorm) -> list[Case]:
+    return [each for case in cases for each in (case, replace(case, channels_last=True))]
 
 
 def modulation(op: type[Modulate | ScaledAdd]) -> list[Case]:
@@ -205,4 +210,23 @@ SUITES: dict[str, list[Case]] = {
     ],
     "modulate": modulation(Modulate),
     "scaled_add": modulation(ScaledAdd),
+    "groupnorm": [
+        # The largest and the smallest input of FLUX's VAE at 1024².
+        *in_both_layouts(GroupNorm((1, 256, 1024, 1024)), GroupNorm((1, 512, 128, 128))),
+        # Those of SDXL's UNet.
+        *trained(*in_both_layouts(GroupNorm((2, 960, 128, 128)))),
+        *trained(GroupNorm((2, 640, 32, 32))),
+        GroupNorm((2, 640, 32, 32), channels_last=True),
+    ],
+    "channel_rmsnorm": [
+        # The largest and the smallest input of Wan's VAE at 480x832.
+        *in_both_layouts(ChannelRMSNorm((1, 96, 4 * 480, 832), wan=True)),
+        *in_both_layouts(ChannelRMSNorm((1, 384, 60, 104), wan=True)),
+        # Those of LTX-Video's, and the widest of LTX-2's.
+        *in_both_layouts(ChannelRMSNorm((1, 128, 121 * 120, 176))),
+        ChannelRMSNorm((1, 512, 16 * 15, 22)),
+        ChannelRMSNorm((1, 1024, 16 * 16, 24)),
+        MovedRMSNorm((1, 121 * 120 * 176, 128)),
+        MovedRMSNorm((1, 16 * 15 * 22, 512)),
+    ],
 }

@@ -23,7 +23,14 @@ WITHIN_3_PERCENT = 1 / 1.03
 NEGLIGIBLE_MICROSECONDS = 0.1
 
 # Each of these is named after its one op, and has targets of its own.
-OP_SUITES = ("rope", "rmsnorm_rope", "act_and_mul", "modulate", "scaled_add")
+# The shares of a copy's bandwidth are those of its large cells, forward and backward.
+OP_SUITES: dict[str, tuple[float, float | None]] = {
+    **dict.fromkeys(
+        ("rope", "rmsnorm_rope", "act_and_mul", "modulate", "scaled_add"), (0.95, 0.85)
+    ),
+    "groupnorm": (0.90, None),
+    "channel_rmsnorm": (0.95, None),
+}
 CASES = [case for cases in SUITES.values() for case in cases]
 OTHER_CASES = [case for name, cases in SUITES.items() if name not in OP_SUITES for case in cases]
 
@@ -102,12 +109,13 @@ def _of_copy(
 
 
 def _of_op(name: str) -> tuple[Target, ...]:
-    cases = SUITES[name]
-    return (
-        _of_copy(name, 0.95, lambda case: not isinstance(case, Backward), cases),
-        _of_copy(f"{name} backward", 0.85, lambda case: isinstance(case, Backward), cases),
+    cases, (forward, backward) = SUITES[name], OP_SUITES[name]
+    targets = (
+        _of_copy(name, forward, lambda case: not isinstance(case, Backward), cases),
+        _of_copy(f"{name} backward", backward, lambda case: isinstance(case, Backward), cases),
         Target(f"Every {name} cell, vs best peer", cases, _against_best_peer, WITHIN_3_PERCENT),
     )
+    return tuple(target for target in targets if target.cases)
 
 
 def _host_time(name: str, most: float, kind: type[Case], baseline: Case | None = None) -> Target:

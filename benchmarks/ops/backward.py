@@ -36,7 +36,7 @@ class Backward(Case):
         return f"{self.forward.label} backward"
 
     def inputs(self, draw: Draw) -> tuple[Tensor, ...]:
-        gradients = (draw.rows(self.shape, self.dtype) for _ in range(self.forward.outputs))
+        gradients = (self.forward.like_result(draw) for _ in range(self.forward.outputs))
         return *self.forward.inputs(draw), *gradients
 
     @property

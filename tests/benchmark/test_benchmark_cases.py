@@ -12,6 +12,7 @@ from benchmarks.inputs import Draw
 from benchmarks.ops import backward
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
+from benchmarks.ops.channels import GroupNorm, OverChannels
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import LayerNorm
 from benchmarks.ops.modulate import Modulate, ScaledAdd
@@ -29,6 +30,8 @@ def shrunk(case):
         return type(case).of(shrunk(case.forward))
     if isinstance(case, Rotating):
         return replace(case, shape=(2, 5, 3, case.width))
+    if isinstance(case, OverChannels):
+        return replace(case, shape=(2, 96, 6, 16))
     leading = (3, 4) if len(case.shape) == 3 else (5,)
     return replace(case, shape=(*leading, 256 + case.width % 2), host_time=False)
 
@@ -82,6 +85,10 @@ def test_byte_count_is_each_input_and_output_once(case):
         expected -= case.tensor_bytes  # The incoming gradient is not used.
     if isinstance(case, Backward):
         expected -= untouched_in_backward(case.forward, inputs)
+    if isinstance(case, GroupNorm) and case.channels_last:
+        expected += case.tensor_bytes  # Only small groups of channels-first tensors are read once.
+    if isinstance(case, Backward) and isinstance(case.forward, GroupNorm):
+        expected += 2 * case.tensor_bytes
     if isinstance(case, Quantize) and case.format.swizzled:
         expected -= (128 - case.rows) * case.width // case.format.block  # padding
     assert case.bytes_moved == expected
@@ -183,6 +190,7 @@ def test_buffers_rotate_through_several_times_the_cache(bytes_moved):
     "case",
     [
         *trained(RMSNorm((4096, 4096)), RMSNormRope((2, 64, 8, 128)), Modulate((2, 64, 256))),
+        *trained(GroupNorm((2, 64, 16, 16), channels_last=True)),
         WithBackward.of(RMSNorm((1, 4096))),
     ],
     ids=lambda case: case.label,
