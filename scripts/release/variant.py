@@ -19,6 +19,8 @@ from normkern._jit.sources import (
     write_files,
 )
 
+from .symbols import SYMBOLS, render_symbols
+
 METADATA = "metadata.json"
 _UNHASHED = (METADATA, f"{METADATA}.sigstore")
 
@@ -32,7 +34,8 @@ class Variant:
     def create(
         cls, name: str, identifier: str, backend: Mapping[str, Any], files: Mapping[str, bytes]
     ) -> Variant:
-        """Adds the metadata to `files`. The client imports them as the module `identifier`."""
+        """Adds symbols and metadata to `files`, which the client imports as `identifier`."""
+        files = {**files, SYMBOLS: render_symbols(identifier)}
         general = manifest()["general"]
         metadata = {
             "name": general["name"],

@@ -1,11 +1,16 @@
 """The real `kernels` clients, in clean processes, fetching a release from an imitation Hub."""
 
+import json
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from checkout import python
 from ci_tools import require_module
-from hub_imitation import Hub
+from hub_imitation import REPO, Hub
+
+import normkern
 
 pytestmark = pytest.mark.xdist_group("release")
 
@@ -105,3 +110,17 @@ def test_a_binary_without_code_for_the_gpu_is_refused_at_load(fetch, published):
 def test_a_cpu_only_torch_gets_the_cpu_path(fetch, published):
     cpu_only = "torch.version.cuda = None"
     assert fetch("version=1", published, cpu_only, **NO_COMPILER) == "torch-cpu"
+
+
+@pytest.mark.parametrize("branch", ["v1", "v1-jit"])
+def test_the_client_describes_the_api(branch, published, binary, tmp_path):
+    require_module("kernels", at_least="0.19")
+    program = Path(sys.executable).with_name("kernels")
+    options = "--revision", branch, "--trust-remote-code", "--json"
+    api = json.loads(python(program, "describe-api", REPO, *options, cwd=tmp_path, hub=published))
+    assert api["variant"] == (binary.name if branch == "v1" else "torch-cuda")
+    functions = {function["name"]: function for function in api["functions"]}
+    assert functions.keys() == {name for name in normkern.__all__ if name.islower()} - {"layers"}
+    assert functions["rmsnorm"]["signature"]["parameters"][1]["name"] == "weight"
+    assert [layer["name"] for layer in api["layers"]] == normkern.layers.__all__
+    assert api["layers"][0]["attributes"] == {"has_backward": True, "can_torch_compile": True}
