@@ -1,7 +1,8 @@
 """Publishes this checkout and its prebuilt variants to a kernel repository on the Hub.
 
 Branch vN gets the binaries, the JIT variants, the benchmarks and the card; vN-jit gets the same
-without the binaries; main gets the card. Other variants that are already on vN stay.
+without the binaries; main gets the card. A variant that is already on vN stays only if it was built
+from this checkout.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -72,11 +74,21 @@ def publish(repo_id: str, uploads: Sequence[Upload]) -> None:
             'Run `pip install ".[publish]"`.'
         )
     repository = Repository(repo_id)
-    for upload in uploads:
+    *others, release = uploads
+    # All variants of a version must have the same API, so those from other sources go, in the
+    # commit that brings the new ones.
+    outdated = {
+        f"build/{name}/": name
+        for name, identifier in repository.variant_ids(release.branch).items()
+        if f"build/{name}/" not in release.folders and not is_from_checkout(identifier)
+    }
+    for upload in (*others, replace(release, folders=(*release.folders, *outdated))):
         repository.commit(upload, f"Publish sources {source_hash()}")
-    for name, identifier in repository.variant_ids(uploads[-1].branch).items():
-        if not is_from_checkout(identifier):
-            print(f"warning: kept {name}, which is from other sources", file=sys.stderr)
+    for name in outdated.values():
+        print(
+            f"Removed {name} from {release.branch}: it was built from other sources. "
+            "Its users get the JIT build, unless another binary matches."
+        )
     print(f"Published {repo_id}.")
 
 

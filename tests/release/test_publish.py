@@ -1,6 +1,7 @@
 """What scripts/publish.py sends to an imitation of the Hub, and what it refuses to."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -35,16 +36,25 @@ def test_a_dry_run_lists_and_sends_nothing(built, binary, hub):
     assert not hub.requests
 
 
-def test_other_variants_stay_and_ours_are_replaced_whole(built, binary, hub):
-    other = {"build/torch-other/metadata.json": b'{"id": "_normkern_cuda_0123abc"}'}
+def test_only_variants_from_these_sources_stay_and_ours_are_replaced_whole(built, binary, hub):
+    older = b'{"id": "_normkern_cuda_0123abc"}'
     left_over = f"build/{binary.name}/old.abi3.so"
-    hub.commit("main", other)
-    hub.commit("v1", {**other, left_over: b"old"})
+    before = {
+        "build/torch-current/metadata.json": (binary / "metadata.json").read_bytes(),
+        "build/torch-older/metadata.json": older,
+        "build/torch-older/ops/rmsnorm.py": b"",
+        "build/torch-unnamed/__init__.py": b"",
+        f"build/{binary.name}/metadata.json": older,
+        left_over: b"old",
+    }
+    hub.commit("main", before)
+    hub.commit("v1", before)
     output = publish(built, hub)
-    assert hub.variants("v1") == {"torch-other", binary.name, *JIT}
+    assert hub.variants("v1") == {"torch-current", binary.name, *JIT}
     assert hub.variants("v1-jit") == JIT
     assert left_over not in hub.files("v1")
-    assert output.count("warning: kept") == output.count("warning: kept torch-other") == 1
+    assert re.findall(r"Removed (\S+) from v1: .* JIT", output) == ["torch-older", "torch-unnamed"]
+    assert sum(request.endswith("/commit/v1") for request in hub.requests) == 1
 
 
 def test_a_variant_from_other_sources_is_refused(checkout, hub):
