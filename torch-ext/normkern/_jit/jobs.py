@@ -19,11 +19,12 @@ def job_count() -> int:
             raise BuildError(f"NORMKERN_JOBS must be a positive integer, not {requested!r}.")
         return int(requested)
     # Only half, because on a GB10 this is also the GPU's memory, with a model running in it.
-    affordable = _free_bytes() // 2 // _BYTES_PER_JOB
+    affordable = free_bytes() // 2 // _BYTES_PER_JOB
     return max(1, min(len(os.sched_getaffinity(0)), affordable))
 
 
-def _free_bytes() -> int:
+def free_bytes() -> int:
+    """The host memory that this process could take, the page cache included."""
     available = re.search(r"MemAvailable: *(\d+) kB", _MEMINFO.read_text())
     free = int(available[1]) * 1024 if available else 0
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
