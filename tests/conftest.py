@@ -14,6 +14,13 @@ import torch
 # Not in a hook: pytest imports the other conftest files, and with them normkern, before any runs.
 VARIANT = local_variant.import_as_normkern()
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+# Not in pyproject.toml, which kernel-builder's ci-test does not get.
+MARKERS = (
+    "gpu: needs a CUDA GPU",
+    "huge: takes tens of GB of GPU memory, so all of these share one xdist worker",
+    "kernels_ci: the subset that kernel-builder's CI runs, in under a minute",
+    "xdist_group: runs on the same worker as the rest of its group, if xdist is installed",
+)
 
 
 def pytest_addoption(parser):
@@ -55,6 +62,8 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
     wanted = config.getoption("variant")
     if wanted and not (VARIANT and local_variant.kind_of(VARIANT) == wanted):
         raise pytest.UsageError(
@@ -68,6 +77,17 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         config.option.loadgroup = True
         torch.set_num_threads(max(1, os.cpu_count() // config.workerinput["workercount"]))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m kernels_ci` imports only the test files that spell out that mark.
+
+    kernel-builder's ci-test lacks the files and packages that the others import.
+    """
+    if config.option.markexpr != "kernels_ci":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"mark.kernels_ci" in file.read_bytes() for file in files) else True
 
 
 def pytest_collection_modifyitems(items):
@@ -86,6 +106,17 @@ def device(request):
 def cuda(request):
     """In place of `device`, for a test that has no meaning on the CPU."""
     return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def true_free_memory(request):
+    """A `huge` test asks how much memory is free, and on a GB10 would skip for no reason."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("huge"):
+            from gpu_memory import mem_get_info
+
+            patch.setattr(torch.cuda, "mem_get_info", mem_get_info)
+        yield
 
 
 @pytest.fixture(scope="module")
