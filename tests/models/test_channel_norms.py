@@ -223,3 +223,66 @@ def test_every_convolution_of_a_channels_last_model_gets_that_layout(name, grad,
     assert seen.counts["groupnorm"] == sum(type(m) is nn.GroupNorm for m in pair.stock.modules())
     assert is_channels_last and [key for key, is_so in is_channels_last.items() if not is_so] == []
     assert relative_error(actual, expected) < 2e-5
+
+
+def test_a_copy_needs_no_convolution_of_the_original(device):
+    stock, patched, _ = twins(Block(NORMS["groups"]()).to(device))
+    patched.conv = nn.Conv2d(CHANNELS, 3, 3)
+    check_call(stock, copy.deepcopy(patched), image(device, torch.float32), launches=1)
+
+
+class ContiguousGroupNorm(nn.GroupNorm):
+    def forward(self, x):
+        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps).contiguous()
+
+
+def test_a_norm_that_asks_for_a_contiguous_result_gets_one(device):
+    block = Block(ContiguousGroupNorm(6, CHANNELS)).to(device, memory_format=torch.channels_last)
+    stock, patched, _ = twins(block)
+    x = channels_last(image(device, torch.float32))
+    assert_same(patched(x).view(2, -1), stock(x).view(2, -1))
+
+
+def test_a_norm_leaves_a_parametrised_convolution_alone(device):
+    """In training, each read of a weight under `spectral_norm` takes a step of its iteration."""
+    block = Block(ContiguousGroupNorm(6, CHANNELS)).to(device)
+    nn.utils.parametrizations.spectral_norm(block.conv)
+    stock, patched, _ = twins(block)
+    for model in (stock, patched):
+        model(channels_last(image(device, torch.float32)))
+    torch.testing.assert_close(patched.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_the_result_is_no_view(device):
+    """Autograd would refuse to record a write to a view that was made under `no_grad`."""
+    stock, patched, _ = twins(Block(PixelNorm()).to(device))
+    found = []
+    for model in (patched, stock):
+        with torch.no_grad():
+            y = model(image(device, torch.float32))
+        gain = torch.ones((), device=device, requires_grad=True)
+        found.append(torch.autograd.grad(y.mul_(gain).sum(), gain))
+    assert_same(*found)
+
+
+class UnbiasedNorm(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.gamma, self.groups = nn.Parameter(torch.ones(channels, 1, 1)), 1
+
+    def forward(self, x):
+        centered = x - x.mean((1, 2, 3), keepdim=True)
+        return centered / torch.sqrt(x.var((1, 2, 3), keepdim=True) + 1e-5) * self.gamma
+
+
+def test_an_unbiased_variance_is_not_taken_for_the_biased_one(device):
+    stock, patched, _ = twins(UnbiasedNorm(4096).to(device))
+    x = normal(2, 4096, 1, 1, device=device, dtype=torch.float32)
+    assert_same(patched(x), stock(x))
+
+
+@torch.no_grad()
+def test_an_input_that_is_the_same_at_every_pixel(device):
+    stock, patched, _ = twins(PixelNorm())
+    x = normal(2, CHANNELS, 1, 1, device=device).expand(-1, -1, 4, 5)
+    assert_same(patched(x), stock(x))

@@ -1,6 +1,7 @@
 """The op that makes a layer's input also writes its codes, once for all the layers that read it."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -49,35 +50,67 @@ def test_a_hook_gets_ordinary_rows(fp8, device):
 
 
 class Reader(nn.Module):
-    def __init__(self):
+    def __init__(self, write):
         super().__init__()
+        self.write = write
         self.first, self.second = nn.Linear(IN, IN), nn.Linear(IN, IN)
 
     def forward(self, x):
         y = self.first(x)
-        x[0].neg_()
+        self.write(x)
         return y + self.second(x)
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, write):
         super().__init__()
-        self.norm, self.reader = nn.RMSNorm(IN, 1e-6), Reader()
+        self.norm, self.reader = nn.RMSNorm(IN, 1e-6), Reader(write)
 
     def forward(self, x):
         return self.reader(self.norm(x))
 
 
+WRITES = {
+    "view": lambda x: x[0].neg_(),
+    "our own op": lambda x: nk.layernorm(x, out=x),
+    "data": lambda x: x.data.neg_(),
+    "assigned data": lambda x: setattr(x, "data", -x),
+    "bits": lambda x: x.view(torch.int16).bitwise_and_(0x7FFF),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_rows_that_were_overwritten_are_quantised_again(mode, fp8, device):
-    fused, unfused = quantized_twins(
-        nn.Sequential(Block(), Block()).to(device, torch.bfloat16), fp8
-    )
+def test_rows_that_were_overwritten_are_quantised_again(mode, write, fp8, device):
+    blocks = nn.Sequential(Block(WRITES[write]), Block(WRITES[write]))
+    fused, unfused = quantized_twins(blocks.to(device, torch.bfloat16), fp8)
     x = uneven(5, IN, device=device)
     with mode(), Launches() as seen:
         result = fused(x)
-    assert seen.counts == {"rmsnorm_quant": 2, "quantize": 2}
     assert torch.equal(result, unfused(x))
+    assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 2)
+
+
+class Recurrent(Block):
+    def forward(self, x):
+        for _ in range(4):
+            x = self.reader(self.norm(x))
+        return x
+
+
+def test_rows_are_freed_when_the_model_drops_them(fp8, device):
+    earlier, alive = [], []
+
+    def watch(rows):
+        alive.append(sum(reference() is not None for reference in earlier))
+        earlier.append(weakref.ref(rows))
+
+    blocks = nn.Sequential(Recurrent(watch), Recurrent(watch))
+    fused, _ = quantized_twins(blocks.to(device, torch.bfloat16), fp8)
+    with Launches() as seen:
+        fused(uneven(5, IN, device=device))
+    assert seen.counts["rmsnorm_quant"] == 8
+    assert alive == [0] * 8
 
 
 def test_a_backward_pass_is_still_refused(fp8, device):
