@@ -62,6 +62,5 @@ def test_the_marked_tests_pass_there(binary, tmp_path):
         PYTHONPATH=f"{binary}:{packages}",
         LOCAL_KERNELS=f"org/normkern={binary.parent}",
     )
-    print(output)
     assert re.search(r"\b\d{2,} passed", output)
     assert "PytestUnknownMarkWarning" not in output
