@@ -27,19 +27,14 @@ class LaneRotation {
   // Gives a function that loads the angles, and which in turn gives one that rotates a chunk.
   template <class Row>
   NORMKERN_DEVICE auto open(const Row& row) const {
-    const int column = slot_in_head(row).column;
-    const bool turns = row.exists() && column < rotation_.rotary_width;
-    const Source cos = locate(row.span(rotation_.cos.rows), cos_, column);
-    const Source sin = locate(row.span(rotation_.sin.rows), sin_, column);
-    if (turns) {
-      prefetch_to_l2(cos.row + cos.first);
-      prefetch_to_l2(sin.row + sin.first);
-    }
-    return [this, column, turns, cos, sin] {
+    return [this, &row, of_cos = row.span(rotation_.cos.rows).data,
+            of_sin = row.span(rotation_.sin.rows).data] {
+      const int column = slot_in_head(row).column;
+      const bool turns = row.exists() && column < rotation_.rotary_width;
       Chunk<Angle> cosines{}, sines{};
       if (turns) {
-        cosines = load_runs(cos.row, cos.first, cos.second);
-        sines = load_runs(sin.row, sin.first, sin.second);
+        cosines = load(of_cos, cos_, column);
+        sines = load(of_sin, sin_, column);
       }
       if (is_adjacent()) {
         cosines = interleaved(arranged(cosines, cos_));
@@ -53,24 +48,16 @@ class LaneRotation {
   }
 
  private:
-  // The two runs of a table's row that hold a chunk's angles.
-  struct Source {
-    const Angle* row;
-    int first, second;
-  };
-
   NORMKERN_DEVICE bool is_adjacent() const { return rotation_.from.stride == 2; }
   NORMKERN_DEVICE int half_width() const { return rotation_.rotary_width / 2; }
 
-  NORMKERN_DEVICE Source locate(Span span, const Runs& runs, int column) const {
-    const auto* const row = reinterpret_cast<const Angle*>(in_global_memory(span.data));
-    if (is_adjacent()) {
-      const int start = column / 2 * runs.stride;
-      return {row, start + runs.starts[0], start + runs.starts[1]};
-    }
-    const int first =
+  NORMKERN_DEVICE Chunk<Angle> load(char* table, const Runs& runs, int column) const {
+    const auto* const angles = reinterpret_cast<const Angle*>(in_global_memory(table));
+    const int of_half =
         column < half_width() ? column + runs.starts[0] : column - half_width() + runs.starts[1];
-    return {row, first, first + kPairs};
+    const int of_pairs = column / 2 * runs.stride;
+    return load_runs(angles, is_adjacent() ? of_pairs + runs.starts[0] : of_half,
+                     is_adjacent() ? of_pairs + runs.starts[1] : of_half + kPairs);
   }
 
   // Negates those of the first members, or in the transpose those of the second ones.

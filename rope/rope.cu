@@ -26,7 +26,7 @@ struct RopeOfHeads : ProgramDefaults {
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
-    return [&row, source = row.template read<T>(input), to = row.span(out),
+    return [this, &row, source = row.template read<T>(input), to = row.span(out),
             load_angles = turn.open(row)] {
       const auto x = row.hold(source);
       const auto rotate = load_angles();

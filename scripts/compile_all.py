@@ -1,8 +1,10 @@
 """Builds every family for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
-It prints each family's CPU time. It fails if a library does not link, or if the hardware FP4
-conversion is not in exactly the Blackwell builds. A family over its budget is only reported, since
-that depends on the machine. With Debian's cross compiler, the GB10's build is for aarch64.
+It prints each family's CPU time. It fails if a library does not link, if nvcc has confused address
+spaces, or if the hardware FP4 conversion is not in exactly the Blackwell builds. A family over its
+budget is only reported, since that depends on the machine.
+
+With Debian's cross compiler, the GB10's build is for aarch64.
 """
 
 import argparse
@@ -37,7 +39,7 @@ FP4_CONVERSION = re.compile(r"\bcvt\.[\w.]*\.e2m1x2\.")
 
 
 def build_everything(target: Target, log: Path) -> bool:
-    """Compiles and links as the loader does, and returns whether FP4 is right."""
+    """Compiles and links as the loader does, and returns whether the checks pass."""
     cross = str(target) == GB10 and CROSS_COMPILER is not None
     toolchain = find_toolchain([target])
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,7 +53,7 @@ def build_everything(target: Target, log: Path) -> bool:
         cpu = "aarch64" if cross else platform.machine()
         print(f"{target} on {cpu}: {sum(seconds.values()):.0f} CPU s")
         print_families(seconds, libraries)
-        return check_fp4(builds, target)
+        return all([check_fp4(builds, target), check_address_spaces(builds)])
 
 
 def spot_check(target: Target, log: Path) -> bool:
@@ -90,9 +92,24 @@ def print_families(seconds: dict[str, float], libraries: dict[str, Path]) -> Non
         print(line)
 
 
+def listings(builds: Sequence[Build]) -> list[str]:
+    return [path.read_text() for build in builds for path in build.folder.rglob("*.ptx")]
+
+
+def check_address_spaces(builds: Sequence[Build]) -> bool:
+    """nvcc 13.0 can take every pointer in a closure for a local one, if its first capture is.
+
+    The kernel then crashes. A program's `open` avoids that by capturing `this` before `&row`.
+    """
+    kernels = [kernel for listing in listings(builds) for kernel in listing.split(".entry ")[1:]]
+    wrong = [k for k in kernels if "cvta.to.local" in k and "__local_depot" not in k]
+    for kernel in wrong:
+        print(f"  MISCOMPILED, with local addresses but no stack: {kernel.partition('(')[0]}")
+    return not wrong
+
+
 def check_fp4(builds: Sequence[Build], target: Target) -> bool:
-    listings = (path.read_text() for build in builds for path in build.folder.rglob("*.ptx"))
-    in_hardware = any(map(FP4_CONVERSION.search, listings))
+    in_hardware = any(map(FP4_CONVERSION.search, listings(builds)))
     right = in_hardware == (target.suffix == "a")
     verdict = "ok" if right else "WRONG FP4 CONVERSION"
     print(f"  FP4 in {'hardware' if in_hardware else 'software'}: {verdict}", flush=True)

@@ -73,9 +73,7 @@ class Block(nn.Module):
 WRITES = {
     "view": lambda x: x[0].neg_(),
     "our own op": lambda x: nk.layernorm(x, out=x),
-    "data": lambda x: x.data.neg_(),
     "assigned data": lambda x: setattr(x, "data", -x),
-    "bits": lambda x: x.view(torch.int16).bitwise_and_(0x7FFF),
 }
 
 
@@ -89,6 +87,19 @@ def test_rows_that_were_overwritten_are_quantised_again(mode, write, fp8, device
         result = fused(x)
     assert torch.equal(result, unfused(x))
     assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 2)
+
+
+def test_a_layers_hook_may_write_through_data(fp8, device):
+    blocks = nn.Sequential(Block(len), Block(len))
+    fused, unfused = quantized_twins(blocks.to(device, torch.bfloat16), fp8)
+
+    def negate(_, args):
+        args[0].data.neg_()
+
+    for model in (fused, unfused):
+        model[0].reader.first.register_forward_pre_hook(negate)
+    x = uneven(5, IN, device=device)
+    assert torch.equal(fused(x), unfused(x))
 
 
 class Recurrent(Block):

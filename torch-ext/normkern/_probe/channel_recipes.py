@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from .._operators.checks import FLOATS, PLAIN_TENSORS
 from ..ops.groupnorm import channels, formulas, groups
 from ..ops.groupnorm.options import CLAMPS, ROUNDINGS, ROUNDS_STATISTICS
-from .isolation import Skip, autocast_dtype, autocast_to, can_probe, isolated
+from .isolation import Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated
 from .samples import ENOUGH, Sampler, agreement, strides
 from .sandbox import Sandbox
 from .standin import StandIn, attribute
 
+_LAYOUTS = ("contiguous", "reshape", "view", "flatten", "clone")
 _NO_KERNEL = "it rounds or lays out its result in a way that the kernels do not"
 
 
 class ChannelSandbox(Sandbox):
-    """Notes the arguments of the calls that do a norm's work, among which is its eps."""
+    """Notes what is called, and the arguments of the calls that do a norm's work, such as eps."""
 
     allowed = Sandbox.allowed | {"group_norm", "normalize"}
 
@@ -28,12 +29,18 @@ class ChannelSandbox(Sandbox):
         super().__init__(row_rank=1)
         self._channels = channels
         self.arguments: list[Any] = []
+        self.names: set[str] = set()
 
     def is_leading(self, tensor: Tensor, dim: int) -> bool:
         return tensor.shape[dim] != self._channels
 
     def check(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().check(name, args, kwargs)
+        self.names.add(name)
+        # In a large sample, an unbiased variance is too close to the biased one to tell apart.
+        is_biased = kwargs.get("correction", kwargs.get("unbiased", 1)) == 0
+        if name in ("var", "var_mean", "std") and not is_biased:
+            raise Unrelated("its variance is unbiased")
         if name in ("group_norm", "normalize"):
             self.arguments += [a for a in (*args, *kwargs.values()) if type(a) in (int, float)]
 
@@ -86,6 +93,7 @@ class ChannelRecipe(NamedTuple):
     formula: ChannelFormula
     dtype: torch.dtype  # Autocast gives GroupNorm an fp32 input.
     keeps_layout: bool  # Otherwise the result is contiguous.
+    leaves_layout_to_torch: bool  # It calls `group_norm`, and does not ask for a layout itself.
 
     def run(self, x: Tensor, weight: Any, bias: Any, activation: int) -> Tensor:
         count, eps, flags = self.formula[:3]
@@ -95,7 +103,8 @@ class ChannelRecipe(NamedTuple):
                 0
             ]
         arguments = (x.movedim(1, -1), _flat(weight), _flat(bias), eps, flags | activation)
-        return channels.channel_rmsnorm(*arguments).movedim(-1, 1)
+        # It runs only where no gradient is needed. The stock result is no view, so nor is this.
+        return channels.channel_rmsnorm(*arguments).movedim(-1, 1).detach()
 
 
 class ChannelNorm:
@@ -130,10 +139,12 @@ class ChannelNorm:
             for name, shape in self.standin.shapes.items()
         }
 
+        sandbox = ChannelSandbox(count)
+
         def run_stock(x: Tensor) -> Tensor:
             placed = {name: tensor.to(device) for name, tensor in tensors.items()}
             with autocast_to(device, autocast):
-                return self.standin.run_in_both_modes(ChannelSandbox(count), placed, x.to(device))
+                return self.standin.run_in_both_modes(sandbox, placed, x.to(device))
 
         x = sample(count, rank, formula.magnitudes(dtypes[0])).to(dtypes[0])
         channels_last = x.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -149,7 +160,8 @@ class ChannelNorm:
         best = max(scores, key=scores.__getitem__)
         if scores[best] < ENOUGH:
             raise Skip(_NO_KERNEL)
-        return ChannelRecipe(best, result.dtype, keeps_layout)
+        is_torchs = "group_norm" in sandbox.names and sandbox.names.isdisjoint(_LAYOUTS)
+        return ChannelRecipe(best, result.dtype, keeps_layout, is_torchs)
 
 
 def _flat(parameter: Any) -> Any:

@@ -89,7 +89,7 @@ class Sandbox(TorchFunctionMode):
         tensors = _tensors_in([*args, *kwargs.values()])
         self._check_gradients(tensors)
         sizes = itertools.zip_longest(*(reversed(t.shape) for t in tensors), fillvalue=1)
-        if math.prod(map(max, sizes)) > _MAX_ELEMENTS:
+        if name != "group_norm" and math.prod(map(max, sizes)) > _MAX_ELEMENTS:
             raise Unrelated("it makes something far larger than its input")
         return func(*args, **kwargs)
 

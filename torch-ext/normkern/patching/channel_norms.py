@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,9 +14,8 @@ from .._probe.channel_norms import channel_norm_of
 from .._probe.channel_recipes import ChannelRecipe
 from .._probe.isolation import Skip, needs_gradient
 from .._probe.samples import is_addressable
-from .._probe.standin import has_hooks
+from .._probe.standin import attribute, has_hooks
 from . import slots
-from .handle import Handle
 
 # The attribute that leads to a convolution nearby. Its weight shows the model's memory format.
 _CONVOLUTION = "_normkern_convolution"
@@ -34,11 +35,26 @@ class ChannelCall(NamedTuple):
         return self.recipe.run(x, self.weight, self.bias, activation)
 
 
+class _Neighbor:
+    """A convolution, which may be replaced or be missing from a copy."""
+
+    def __init__(self, convolution: nn.Module | None) -> None:
+        self._reference = (lambda: None) if convolution is None else weakref.ref(convolution)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Neighbor:
+        return _Neighbor(copy.deepcopy(self._reference(), memo))
+
+    def is_channels_last(self) -> bool:
+        convolution = self._reference()
+        weight = convolution and attribute(convolution, "weight")  # It runs no parametrisation.
+        return isinstance(weight, Tensor) and _is_channels_last(weight)
+
+
 def install(module: nn.Module, ancestors: Iterable[nn.Module]) -> None:
     slots.install(module, "forward", forward)
     others = (other for ancestor in ancestors for other in ancestor.modules())
     if convolution := next(filter(_shows_its_format, others), None):
-        vars(module)[_CONVOLUTION] = Handle(convolution)
+        vars(module)[_CONVOLUTION] = _Neighbor(convolution)
 
 
 def is_absorbable(callee: Any) -> bool:
@@ -60,12 +76,12 @@ def prepare(module: nn.Module, x: Any) -> ChannelCall | Skip:
     if x.is_contiguous():
         return ChannelCall(recipe, weight, bias, False)
     if not recipe.formula.groups:
-        if recipe.keeps_layout and 1 in (x.stride(1), x.stride(-1)):
+        if recipe.keeps_layout and 1 in (x.stride(1), x.stride(-1)) and 0 not in x.stride():
             return ChannelCall(recipe, weight, bias, False)
-    elif _is_channels_last(x) and (recipe.keeps_layout or _was_made_channels_last(module)):
+    elif _is_channels_last(x) and (recipe.keeps_layout or _was_made_channels_last(module, recipe)):
         return ChannelCall(recipe, weight, bias, False)
-    elif not recipe.keeps_layout or x.dim() == 3:  # PyTorch makes this copy too.
-        return ChannelCall(recipe, weight, bias, True)
+    elif not recipe.keeps_layout or (recipe.leaves_layout_to_torch and _suggests_contiguous(x)):
+        return ChannelCall(recipe, weight, bias, True)  # PyTorch makes this copy too.
     return Skip("the kernels would not give its result the same layout")
 
 
@@ -92,8 +108,12 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.dim() in _CHANNELS_LAST and x.is_contiguous(memory_format=_CHANNELS_LAST[x.dim()])
 
 
-def _was_made_channels_last(module: nn.Module) -> bool:
+def _suggests_contiguous(x: Tensor) -> bool:
+    """PyTorch takes a tensor for channels-last only if no other dimension lies inside them."""
+    return x.dim() not in _CHANNELS_LAST or 0 < x.stride(-1) < x.stride(1)
+
+
+def _was_made_channels_last(module: nn.Module, recipe: ChannelRecipe) -> bool:
     """By its user. An input that is so by chance must give what it gives the stock module."""
-    handle = module.__dict__.get(_CONVOLUTION)
-    weight = getattr(handle, "weight", None)
-    return isinstance(weight, Tensor) and _is_channels_last(weight)
+    neighbor = module.__dict__.get(_CONVOLUTION)
+    return recipe.leaves_layout_to_torch and neighbor is not None and neighbor.is_channels_last()

@@ -89,7 +89,11 @@ class QuantizedLinear(nn.Linear):
 
     def _multiply(self, input: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         format, dtype = self.input_format, self.dtype
-        rows = input if isinstance(input, Quantized) else codes_of(input, format)
+        if isinstance(input, Quantized):
+            rows = input
+        else:
+            has_hooks = bool(self._forward_pre_hooks or self._forward_hooks)
+            rows = codes_of(input, format, reader_has_hooks=has_hooks)
         if rows.format is not format and rows.format != format:
             raise ValueError(f"input must be a tensor or be in {format}, not in {rows.format}")
         codes = rows.data

@@ -6,7 +6,8 @@ that call, so no codes outlive it or reach a CUDA graph that is captured later.
 
 from __future__ import annotations
 
-from weakref import WeakValueDictionary
+import weakref
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -16,22 +17,44 @@ from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
 
 
-class Offer:
-    """It stands while someone holds it. Without `codes`, the first reader makes them."""
+class Offers:
+    """Those of one call. Each stands while this object and its rows do."""
 
-    def __init__(self, rows: Tensor, codes: Quantized | None) -> None:
-        self.rows, self.codes, self.version = rows, codes, rows._version
-        _offers[id(rows)] = self
+    def __init__(self) -> None:
+        self._own: dict[int, _Offer] = {}
+
+    def add(self, rows: Tensor, codes: Quantized | None) -> None:
+        """Without `codes`, the first reader makes them."""
+        key, offers = id(rows), weakref.ref(self)
+
+        def withdraw(_: object) -> None:
+            if (alive := offers()) is not None:
+                alive._own.pop(key, None)
+
+        self._own[key] = _standing[key] = _Offer(weakref.ref(rows, withdraw), codes)
 
 
-_offers: WeakValueDictionary[int, Offer] = WeakValueDictionary()
+class _Offer:
+    def __init__(self, rows: weakref.ref[Tensor], codes: Quantized | None) -> None:
+        self.rows, self.codes, self.state = rows, codes, _state(rows())
 
 
-def codes_of(rows: Tensor, format: Format) -> Quantized:
-    offer = None if is_compiling() else _offers.get(id(rows))
-    if offer is None or offer.version != rows._version:
+_standing: weakref.WeakValueDictionary[int, _Offer] = weakref.WeakValueDictionary()
+
+
+def codes_of(rows: Tensor, format: Format, *, reader_has_hooks: bool) -> Quantized:
+    if is_compiling():
+        return quantize(rows, format)
+    if reader_has_hooks:  # One might write through `.data`, which leaves the version as it is.
+        _standing.pop(id(rows), None)
+    offer = _standing.get(id(rows))
+    if offer is None or offer.state != _state(rows):
         return quantize(rows, format)
     codes = offer.codes
     if codes is None or (codes.format is not format and codes.format != format):
         codes = offer.codes = quantize(rows, format)
     return codes
+
+
+def _state(rows: Any) -> tuple[int, int]:
+    return rows._version, rows.data_ptr()

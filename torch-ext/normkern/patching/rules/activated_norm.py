@@ -46,4 +46,4 @@ class ActivatedView(Rule):
         if needs_gradient(x, weight, bias) or not recipe.takes(x):
             return None
         flags = SILU | STEPWISE * options.stepwise
-        return self.transpose(channel_rmsnorm(x, weight, bias, options.eps, flags))
+        return self.transpose(channel_rmsnorm(x, weight, bias, options.eps, flags)).detach()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ...formats import Format
-from ...quantization.sharing import Offer
+from ...quantization.sharing import Offers
 from ...quantized import Quantized
 from .. import slots
 from ..rules.rule import Codes
@@ -49,7 +50,7 @@ class Frame:
     def __init__(self, owner: nn.Module) -> None:
         self.owner = owner
         self.waiting: dict[Step, None] = {}  # In the order in which they came.
-        self.offers: tuple[Offer, ...] = ()
+        self.offers: Offers | None = None
 
     def add(self, step: Step) -> Any:
         """The step, or its value if nothing could absorb it."""
@@ -96,7 +97,8 @@ class Frame:
         if type(rows) is Tensor and (codes is not None or step.site.kind != "cast"):
             # Its version tells whether the codes are still those of the rows.
             rows = _with_version(rows) if rows.is_inference() else rows
-            self.offers += (Offer(rows, codes),)
+            self.offers = self.offers or Offers()
+            self.offers.add(rows, codes and replace(codes, normed=None, residual=None))
         return rows
 
     def _fuse(self, step: Step, codes: Codes | None) -> Any:
