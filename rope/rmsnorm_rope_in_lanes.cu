@@ -65,12 +65,13 @@ struct NormAcrossHeads : ProgramDefaults {
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
     row.warm_up(*this);
-    return [this, &row, normalize = norm.open(row), to = row.span(out), load_angles = turn.open(row)] {
-      normalize([&](auto normed) {
-        const auto rotate = load_angles();
-        row.template write<T>(to, [&](Slot slot) { return rotate(pack<T>(normed(slot))); });
-      });
-    };
+    return
+        [this, &row, normalize = norm.open(row), to = row.span(out), load_angles = turn.open(row)] {
+          normalize([&](auto normed) {
+            const auto rotate = load_angles();
+            row.template write<T>(to, [&](Slot slot) { return rotate(pack<T>(normed(slot))); });
+          });
+        };
   }
 };
 

@@ -63,7 +63,7 @@ def is_absorbable(callee: Any) -> bool:
 
 
 def prepare(module: nn.Module, x: Any) -> ChannelCall | Skip:
-    norm = channel_norm_of(module)
+    norm = slots.recall(module, channel_norm_of)
     if isinstance(norm, Skip):
         return norm
     if not is_addressable(x) or x.numel() == 0:

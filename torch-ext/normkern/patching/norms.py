@@ -39,24 +39,14 @@ def unknown_arguments(norm: Norm, module: nn.Module) -> list[str]:
 def absorbable(callee: Any) -> Norm | None:
     """The norm that `callee` is, if a call would run our forward and nothing else."""
     if isinstance(callee, nn.Module) and slots.runs(callee, forward) and not has_hooks(callee):
-        norm = _norm_of(callee)
+        norm = slots.recall(callee, norm_of)
         return norm if type(norm) is Norm else None
     return None
 
 
-def _norm_of(module: nn.Module) -> Norm | Skip:
-    """`norm_of`, without a search while the module stays as it was."""
-    notes = slots.notes(module)
-    if notes.norm is not None and notes.norm.standin.stands_for(module):
-        return notes.norm
-    norm = norm_of(module)
-    notes.norm = norm if type(norm) is Norm else None
-    return norm
-
-
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        norm = _norm_of(module)
+        norm = slots.recall(module, norm_of)
         if isinstance(norm, Skip):
             raise Skip(*norm.args)
         is_simple = len(args) == 1 and not kwargs

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._probe.dependencies import is_from_torch
 from .._probe.isolation import Skip, constant_in_traces, is_traced, never_compiled_alone
-from .._probe.norm_recipes import Norm
+from .._probe.standin import Finding, Verdicts
 from .handle import Handle, module_of
 
 Method = Callable[..., Any]
@@ -31,7 +31,7 @@ class Notes:
 
     def __init__(self) -> None:
         self.fallbacks: set[str] = set()
-        self.norm: Norm | None = None  # What it last turned out to be.
+        self.norm: Any = None  # What a probe last found it to be.
         self.processors: dict[Any, Method | None] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
@@ -51,6 +51,16 @@ def note(module: nn.Module, reason: object) -> None:
     notes(module).fallbacks.add(str(reason))
 
 
+def recall(module: nn.Module, verdicts: Verdicts[Finding]) -> Finding | Skip:
+    """The verdict on a patched norm, without a search while the module stays as it was."""
+    own = notes(module)
+    if own.norm is not None and own.norm.standin.stands_for(module):
+        return own.norm
+    found = verdicts(module)
+    own.norm = None if isinstance(found, Skip) else found
+    return found
+
+
 def install(module: nn.Module, name: str, replacement: Method) -> None:
     """`replacement` takes the module and the arguments of its method `name`."""
     cls: type = type(module)
@@ -64,6 +74,7 @@ def install(module: nn.Module, name: str, replacement: Method) -> None:
     elif getattr(state[name], _RUNS, None) is not replacement:
         raise Skip(f"something else has replaced its {name}")
     state[NOTES] = notes(module)
+    state[NOTES].norm = None
     for copier in (__getstate__, _replicate_for_data_parallel):
         state[copier.__name__] = MethodType(copier, Handle(module))
 
