@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from normkern._jit import load_kernels
+from normkern._jit.jobs import free_bytes
 
 PACKAGES = ("normkern", "triton", "flashinfer-python", "quack-kernels", "liger-kernel")
 
@@ -25,6 +26,8 @@ def describe(device: str) -> dict[str, Any]:
 
 
 def free_memory(device: str) -> int:
+    if torch.cuda.get_device_properties(device).is_integrated:
+        return free_bytes()  # On a GB10, CUDA does not count the page cache as free.
     return torch.cuda.mem_get_info(device)[0]
 
 

@@ -7,12 +7,6 @@
 
 namespace normkern {
 
-// A value for each element of a chunk, from one for each of its channels.
-NORMKERN_DEVICE Values spread(const Values& values) { return values; }
-NORMKERN_DEVICE Values spread(const Floats<1>& value) {
-  return map([&](float) { return value.at[0]; }, Values{});
-}
-
 // For the channels of a chunk, of which there are one or eight.
 template <class T, int kChannels>
 struct Affine {

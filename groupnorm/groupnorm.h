@@ -46,7 +46,7 @@ struct ChannelOptions {
   bool rounds_length;  // ‖x‖ is rounded to the input's type too.
 };
 
-// For dense channels, and for dense pixels.
+// For dense channels, and for dense pixels in both the input and the result.
 void channel_rmsnorm(const NormArgs&, const ChannelOptions&, const Operand& out, const Shape&,
                      Stream);
 void channel_rmsnorm_columns(const NormArgs&, const ChannelOptions&, const Columns&, Stream);

@@ -7,7 +7,7 @@ namespace normkern {
 
 void layernorm_columns(const NormArgs& args, const Columns& columns, Stream stream) {
   run_on_columns(columns, stream, [&](auto type) {
-    return Norm<MeanAndVariance, decltype(type), decltype(type), Any, kBias>{args};
+    return EachPixel<Norm<MeanAndVariance, decltype(type), decltype(type), Any, kBias>>{{args}};
   });
 }
 

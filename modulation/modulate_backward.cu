@@ -6,11 +6,10 @@
 namespace normkern {
 namespace {
 
-template <class T>
+// Where stripes are long there are few teams, so each keeps the loads of several tokens in flight.
+template <class T, int kTokensAtOnce = kIs16Bit<T> ? 4 : 2>
 struct ModulateBackward : ProgramDefaults {
-  static constexpr int kRegisters = 128;
-  // There are few teams, so each keeps the loads of several tokens in flight.
-  static constexpr int kTokensAtOnce = kIs16Bit<T> ? 4 : 2;
+  static constexpr int kRegisters = kTokensAtOnce == 1 ? 64 : 128;
 
   ModulationBackwardArgs args;
 
@@ -63,8 +62,10 @@ void modulate_backward(const ModulationBackwardArgs& args, const Shape& shape, S
   with_type(args.grad.dtype,
             [&](auto type) {
               using T = decltype(type);
-              return holds<T>(args.input) && holds<T>(args.grad_input) &&
-                     launch.aligned_rows<Flexible<1>>(ModulateBackward<T>{{}, args});
+              if (!holds<T>(args.input) || !holds<T>(args.grad_input)) return false;
+              return args.stripes == args.tokens
+                         ? launch.aligned_rows<Flexible<1>>(ModulateBackward<T, 1>{{}, args})
+                         : launch.aligned_rows<Flexible<1>>(ModulateBackward<T>{{}, args});
             }) ||
       launch.aligned_rows<Flexible<1>>(untyped) || launch.ragged_rows<Flexible<1>>(untyped);
 }

@@ -27,8 +27,14 @@ class LaneRotation {
   // Gives a function that loads the angles, and which in turn gives one that rotates a chunk.
   template <class Row>
   NORMKERN_DEVICE auto open(const Row& row) const {
-    return [this, &row, of_cos = row.span(rotation_.cos.rows).data,
-            of_sin = row.span(rotation_.sin.rows).data] {
+    char* const of_cos = row.span(rotation_.cos.rows).data;
+    char* const of_sin = row.span(rotation_.sin.rows).data;
+    if (const int column = slot_in_head(row).column;
+        row.exists() && column < rotation_.rotary_width) {
+      prefetch_to_l2(of_cos + first_run(cos_, column) * sizeof(Angle));
+      prefetch_to_l2(of_sin + first_run(sin_, column) * sizeof(Angle));
+    }
+    return [this, &row, of_cos, of_sin] {
       const int column = slot_in_head(row).column;
       const bool turns = row.exists() && column < rotation_.rotary_width;
       Chunk<Angle> cosines{}, sines{};
@@ -51,13 +57,17 @@ class LaneRotation {
   NORMKERN_DEVICE bool is_adjacent() const { return rotation_.from.stride == 2; }
   NORMKERN_DEVICE int half_width() const { return rotation_.rotary_width / 2; }
 
-  NORMKERN_DEVICE Chunk<Angle> load(char* table, const Runs& runs, int column) const {
-    const auto* const angles = reinterpret_cast<const Angle*>(in_global_memory(table));
+  // Of the two in a table's row that hold a chunk's angles.
+  NORMKERN_DEVICE unsigned first_run(const Runs& runs, int column) const {
     const int of_half =
         column < half_width() ? column + runs.starts[0] : column - half_width() + runs.starts[1];
-    const int of_pairs = column / 2 * runs.stride;
-    return load_runs(angles, is_adjacent() ? of_pairs + runs.starts[0] : of_half,
-                     is_adjacent() ? of_pairs + runs.starts[1] : of_half + kPairs);
+    return is_adjacent() ? column / 2 * runs.stride + runs.starts[0] : of_half;
+  }
+
+  NORMKERN_DEVICE Chunk<Angle> load(char* table, const Runs& runs, int column) const {
+    const unsigned first = first_run(runs, column);
+    return load_runs(reinterpret_cast<const Angle*>(in_global_memory(table)), first,
+                     first + (is_adjacent() ? runs.starts[1] - runs.starts[0] : kPairs));
   }
 
   // Negates those of the first members, or in the transpose those of the second ones.

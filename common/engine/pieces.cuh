@@ -74,6 +74,12 @@ NORMKERN_DEVICE Floats<kCount> gather(const Operand& parameter, float absent, In
   });
 }
 
+// A value for each element of a chunk, from one for all of them or for each.
+NORMKERN_DEVICE Values spread(const Values& values) { return values; }
+NORMKERN_DEVICE Values spread(const Floats<1>& value) {
+  return map([&](float) { return value.at[0]; }, Values{});
+}
+
 // Zeroes the values from `count` on.
 NORMKERN_DEVICE Values first_of(Values values, int count) {
 #pragma unroll

@@ -10,8 +10,6 @@
 
 namespace normkern {
 
-constexpr int kColumnThreads = kMaxColumnChannels / kChunk;
-
 // The threads of a block that share a pixel, with what a norm asks of a `Row`.
 class Column {
  public:
@@ -31,14 +29,16 @@ class Column {
   template <class Source>
   NORMKERN_DEVICE auto sum(Source terms) {
     using Sums = decltype(terms(slot()));
-    __shared__ Sums of_warps[2][kColumnThreads / kWarp][kWarp];
+    __shared__ Sums of_warps[2][2 * kWarp];
     auto& shared = of_warps[turn_ ^= 1];  // A slow warp may still be reading the other.
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % kWarp;
-    shared[thread / kWarp][lane] = within_warp(terms(slot()));
+    const Sums own = within_warp(terms(slot()));
+    if (lane < blockDim.x) shared[thread / kWarp * blockDim.x + lane] = own;
     __syncthreads();
     const unsigned first = 2 * (lane >> (__ffs(blockDim.x) - 1));
     const auto of_warp = [&](unsigned warp) {
-      return warp * kWarp < blockDim.x * blockDim.y ? shared[warp][lane] : Sums{};
+      const bool exists = warp * kWarp < blockDim.x * blockDim.y;
+      return exists ? shared[warp * blockDim.x + threadIdx.x] : Sums{};
     };
     const Sums totals = within_warp(map(Add{}, of_warp(first), of_warp(first + 1)));
     return map([](float total) { return __fadd_rn(total, 0.0f); }, totals);
@@ -79,6 +79,59 @@ struct ColumnGrid {
   bool loads_vectors, stores_vectors;
 };
 
+// A thread's eight pixels of eight channels, and where their results go.
+template <class T>
+struct ColumnTile {
+  const ColumnGrid& grid;
+  Chunks<T, kChunk> channels;
+  Values weight, bias;  // Of each channel.
+  T* to;
+  int live_channels, live_pixels;
+
+  NORMKERN_DEVICE Values pixel(int p) const {
+    Values x;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) x.at[i] = unpack(channels.at[i]).at[p];
+    return x;
+  }
+
+  // For a result with dense pixels.
+  NORMKERN_DEVICE void store_channel(int i, const Chunk<T>& result) const {
+    const Piece<T> piece{to + i * grid.out.channel_stride, i < live_channels ? live_pixels : 0};
+    store_piece(grid.stores_vectors, piece, result);
+  }
+
+  // For one with dense channels.
+  NORMKERN_DEVICE void store_pixel(int p, const Chunk<T>& result) const {
+    const Piece<T> piece{to + p * grid.out.pixel_stride, p < live_pixels ? live_channels : 0};
+    store_piece(grid.stores_vectors, piece, result);
+  }
+};
+
+// Gives a tile's pixels to a `Norm`, one after the other.
+template <class Norm>
+struct EachPixel : Norm {
+  template <class T>
+  NORMKERN_DEVICE void run(Column& column, ColumnTile<T>& tile) const {
+    const bool transposes = tile.grid.out.pixel_stride != 1;
+#pragma unroll
+    for (int p = 0; p < kChunk; ++p) {
+      const auto rows = [&](Slot) { return pack<float>(tile.pixel(p)); };
+      Chunk<T> result;
+      this->normalize(
+          column, rows, /*gate=*/rows, [&](Slot) { return as_any(tile.weight); },
+          [&](Slot) { return as_any(tile.bias); },
+          [&](auto normed) { result = pack<T>(normed(column.slot())); });
+      if (transposes) tile.store_pixel(p, result);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) insert(tile.channels.at[i], p, result, i);
+    }
+    if (transposes) return;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) tile.store_channel(i, tile.channels.at[i]);
+  }
+};
+
 template <class T, class Op>
 __global__ void __maxnreg__(kIs16Bit<T> ? 96 : 128)
     column_kernel(const __grid_constant__ ColumnGrid grid, const __grid_constant__ Op op) {
@@ -90,51 +143,34 @@ __global__ void __maxnreg__(kIs16Bit<T> ? 96 : 128)
   const int channel = column.slot().column, channels = grid.shape.channels - channel;
   const int pixels = min(grid.shape.pixels - pixel, int64_t{kChunk});
   T* const from = grid.input.at<T>(inner, outer, channel, pixel);
-  T* const to = grid.out.at<T>(inner, outer, channel, pixel);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Chunks<T, kChunk> tile = load_pieces<T, kChunk>(grid.loads_vectors, [&](int i) {
+  const auto piece = [&](int i) {
     return Piece<T>{from + i * grid.input.channel_stride, i < channels ? pixels : 0};
-  });
+  };
   const auto own = [&](int i) { return channel + i; };
-  const Chunk<Any> weight = as_any(gather<kChunk>(op.args.weight, 0.0f, own));
-  const Chunk<Any> bias = as_any(gather<kChunk>(op.args.bias, 0.0f, own));
-  const bool transposes = grid.out.pixel_stride != 1;
-#pragma unroll
-  for (int p = 0; p < kChunk; ++p) {
-    Values x;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) x.at[i] = unpack(tile.at[i]).at[p];
-    const auto rows = [&](Slot) { return pack<float>(x); };
-    Chunk<T> result;
-    op.normalize(
-        column, rows, /*gate=*/rows, [&](Slot) { return weight; }, [&](Slot) { return bias; },
-        [&](auto normed) { result = pack<T>(normed(column.slot())); });
-    if (transposes) {
-      const Piece<T> piece{to + p * grid.out.pixel_stride, p < pixels ? channels : 0};
-      store_piece(grid.stores_vectors, piece, result);
-    }
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) insert(tile.at[i], p, result, i);
-  }
-  if (transposes) return;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const Piece<T> piece{to + i * grid.out.channel_stride, i < channels ? pixels : 0};
-    store_piece(grid.stores_vectors, piece, tile.at[i]);
-  }
+  ColumnTile<T> tile{grid,
+                     load_pieces<T, kChunk>(grid.loads_vectors, piece),
+                     gather<kChunk>(op.args.weight, 0.0f, own),
+                     gather<kChunk>(op.args.bias, 0.0f, own),
+                     grid.out.at<T>(inner, outer, channel, pixel),
+                     channels,
+                     pixels};
+  op.run(column, tile);
 }
 
-// `make_op` takes a value of the input's type, and gives something with `Norm::normalize`.
+// `make_op` takes a value of the input's type, and gives something like `EachPixel`.
 template <class MakeOp>
 void run_on_columns(const Columns& call, Stream stream, MakeOp make_op) {
   const PlaneShape& shape = call.shape;
   const int chunks = ceil_div(shape.channels, kChunk);
-  // As many pixels side by side as leave a lane for every two warps.
+  // As many pixels side by side as leave a lane for every two warps, in blocks that are small
+  // enough to share a multiprocessor.
+  constexpr int kMostWarps = 8;
   int octets = kWarp;
   const auto warps = [&] { return ceil_div(chunks * octets, kWarp); };
-  while (warps() > std::min(2 * kWarp / octets, kColumnThreads / kWarp)) octets /= 2;
+  while (octets > 1 && warps() > std::min(2 * kWarp / octets, kMostWarps)) octets /= 2;
 
   const int64_t tiles = ceil_div(shape.pixels, octets * kChunk);
   const int64_t blocks = tiles * shape.outer[0] * shape.outer[1];

@@ -52,10 +52,11 @@ class Twins:
         self.stock, self.patched = (copy.deepcopy(tiny.model).to(device) for _ in range(2))
         self.report = nk.patch(self.patched)
 
-    def check_answers(self, in_bf16=True):
+    def check_answers(self, in_fp32=True, in_bf16=True):
         """Outputs and gradients in fp32, and then in bf16, which the models are left in."""
         exact = self._stock_step()
-        assert_close_in_fp32(self._step(self.patched), exact)
+        if in_fp32:
+            assert_close_in_fp32(self._step(self.patched), exact)
         if in_bf16:
             self.tiny.to_bf16(self.stock)
             self.tiny.to_bf16(self.patched)

@@ -88,11 +88,12 @@ def test_results_are_laid_out_as_before(kind, device):
         wide[..., :WIDTH],
         wide[..., WIDTH : 2 * WIDTH].transpose(1, 2),
         x[:1].expand(3, -1, -1, -1),
+        x.mT.contiguous().mT,
     ]
     for view in (x, *layouts):
         check_call(stock, patched, view, launches=1)
     # The kernels would need a copy of these.
-    for view in (x.mT.contiguous().mT, x.contiguous(memory_format=torch.channels_last)):
+    for view in (wide[..., ::3], x.contiguous(memory_format=torch.channels_last)):
         check_call(stock, patched, view, launches=0)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import normkern as nk
 
@@ -189,6 +190,7 @@ DECODERS = {
 @pytest.mark.parametrize("way", ["tiled", "sliced"])
 @pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()
+@sdpa_kernel(SDPBackend.MATH)  # On a GPU the other kernels refuse a tile of one pixel.
 def test_decoding_in_parts(name, way, device):
     shape, tiles = DECODERS[name]
     pair = tiny_twins(name, device)
@@ -204,12 +206,13 @@ def test_decoding_in_parts(name, way, device):
     assert relative_error(actual, stock.decode(latents).sample) < 2e-5
 
 
-@pytest.mark.usefixtures("without_cudnn")
 @pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("name", ["AutoencoderKL", "UNet2DConditionModel"])
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # Only cuDNN keeps that layout.
 def test_every_convolution_of_a_channels_last_model_gets_that_layout(name, grad, device):
     pair = tiny_twins(name, device)
-    pair.patched.to(memory_format=torch.channels_last)
+    for model in (pair.stock, pair.patched):
+        model.to(memory_format=torch.channels_last)
     arguments, is_channels_last = pair.tiny.arguments(pair.stock), {}
     for key, module in pair.patched.named_modules():
         # Diffusers itself makes the input of `proj_out` contiguous.
@@ -277,7 +280,7 @@ class UnbiasedNorm(nn.Module):
 
 def test_an_unbiased_variance_is_not_taken_for_the_biased_one(device):
     stock, patched, _ = twins(UnbiasedNorm(4096).to(device))
-    x = normal(2, 4096, 1, 1, device=device, dtype=torch.float32)
+    x = normal(2, 4096, 1, 2, device=device, dtype=torch.float32)
     assert_same(patched(x), stock(x))
 
 

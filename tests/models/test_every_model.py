@@ -11,6 +11,8 @@ from .tiny import autoencoders, diffusion, language, pipelines
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_cudnn")]
 
+# Its rotation rounds to bf16 even in an fp32 model, so the last bit of a norm can flip a rounding.
+BF16_ONLY = ["Kandinsky5Transformer3DModel"]
 # The stock models raise in bf16.
 FP32_ONLY = ["FNetForMaskedLM", "MraForMaskedLM"]
 FP32_ONLY += ["AutoencoderKLCosmos", "AutoencoderTiny", "MMAudioVAE"]
@@ -18,7 +20,6 @@ FP32_ONLY += ["AutoencoderKLCosmos", "AutoencoderTiny", "MMAudioVAE"]
 FP32_ONLY.append("AutoencoderKLMiniMaxH3Audio")
 if transformers.__version__.startswith("5.17."):
     FP32_ONLY.append("DeepseekV4ForCausalLM")
-TEMPORAL = "transformer_in.norm *.temp_convs.?.conv1.0 *.temp_attentions.?.norm"
 UNSUITED = {
     # A convolution or a transpose gives these modules rows that are not dense.
     "Inkling2ForCausalLM": "*.v_proj.norm",
@@ -28,16 +29,6 @@ UNSUITED = {
     "SanaTransformer2DModel": "*.ff",
     "SanaVideoTransformer3DModel": "*.ff",
     "SanaWMTransformer3DModel": "*.mlp *.attn.attn",
-    # A GroupNorm of a video whose frames and channels have changed places.
-    "AutoencoderKLAllegro": "*.resnets.0.norm1",
-    "AutoencoderKLCogVideoX": "*_blocks.1.resnets.0.norm1*",
-    "AutoencoderKLKVAEVideo": "decoder.up.0.block.0.norm1.*",
-    "AutoencoderKLMochi": "*.norm_layer",
-    "I2VGenXLUNet": TEMPORAL,
-    "TransformerTemporalModel": "norm",
-    "UNet3DConditionModel": TEMPORAL,
-    "UNetMotionModel": "*.motion_modules.?.norm",
-    "UNetSpatioTemporalConditionModel": "*.temporal_res_block.norm1",
     # The kernels lack these formulas, or the way in which they round.
     "AutoencoderSAME": "*.attn",
     "BeamForCausalLM": "*.mlp.experts",
@@ -98,7 +89,7 @@ def test_autoencoders_and_unets(name, device):
     check_inference(twins)
     if name in KERNELS_IN_FP32_ONLY:
         twins.check_kernels_run()
-    twins.check_answers(in_bf16=name not in FP32_ONLY)
+    twins.check_answers(in_fp32=name not in BF16_ONLY, in_bf16=name not in FP32_ONLY)
     if name in NOTHING_TO_PATCH:
         assert not twins.report.patched
     elif name not in KERNELS_IN_FP32_ONLY:
@@ -116,7 +107,7 @@ def check(library, name, device):
     if name in library.LEFT_OUT:
         pytest.skip(f"{name}: {library.LEFT_OUT[name]}")
     twins = Twins(library.build(name), device)
-    twins.check_answers(in_bf16=name not in FP32_ONLY)
+    twins.check_answers(in_fp32=name not in BF16_ONLY, in_bf16=name not in FP32_ONLY)
     twins.check_kernels_run(UNSUITED.get(name, ""), UNREACHED.get(name, ""))
     return twins
 

@@ -26,7 +26,7 @@ def launches(module):
 
 
 def test_the_report_is_a_short_table():
-    model = nn.Sequential(*(block() for _ in range(12)), nn.GroupNorm(2, WIDTH))
+    model = nn.Sequential(*(block() for _ in range(12)), nn.LocalResponseNorm(2))
     report = nk.patch(model)
     assert len(report.patched) == 48 and list(report.skipped) == ["12"]
     assert str(report).splitlines() == [
@@ -35,7 +35,8 @@ def test_the_report_is_a_short_table():
         "patched   12  *.*  fused silu(gate) * up",
         "patched   12  *.*  LayerNorm, eps 1e-05, bias, rounded once",
         "patched   12  *.*  RMSNorm, eps 1e-06, rounded once",
-        "skipped    1  *    GroupNorm: its forward uses group_norm, which no kernel does",
+        "skipped    1  *    LocalResponseNorm: its forward uses local_response_norm, "
+        "which no kernel does",
     ]
 
 

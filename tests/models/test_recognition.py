@@ -118,10 +118,6 @@ IMPOSTORS = {
     "a sum for the mean": lambda m, x: x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt(),
     "a constant factor": lambda m, x: rms(x) * 1.001,
     "the weight squared": lambda m, x: rms(x) * m.g * m.g,
-    "channels first": lambda m, x: rms(x.transpose(1, -1)).transpose(1, -1),
-    "channels first in 4-D": lambda m, x: (
-        rms(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if x.dim() == 4 else rms(x)
-    ),
     "a guess at the layout": lambda m, x: (
         rms(x.transpose(1, -1)) if x.dim() > 2 and x.shape[1] == WIDTH else rms(x)
     ),
@@ -150,6 +146,16 @@ def generator_states():
     return random.getstate(), key.tolist(), position, torch.get_rng_state().tolist()
 
 
+@torch.no_grad()
+def test_a_norm_over_the_channels_of_images_alone():
+    def forward(m, x):
+        return rms(x.movedim(1, -1)).movedim(-1, 1) if x.dim() == 4 else rms(x)
+
+    stock, patched, _ = twins(norm_with(forward))
+    check_call(stock, patched, normal(2, WIDTH, 3, WIDTH, dtype=torch.float32), launches=1)
+    check_call(stock, patched, normal(2, WIDTH, WIDTH, dtype=torch.float32), launches=0)
+
+
 @pytest.mark.parametrize("flaw", IMPOSTORS)
 def test_leaves_an_impostor_alone(flaw):
     module = norm_with(IMPOSTORS[flaw], log=[]).bfloat16()
@@ -163,7 +169,12 @@ def test_leaves_an_impostor_alone(flaw):
 
 @pytest.mark.parametrize(
     "module",
-    [nn.LayerNorm((4, WIDTH)), nn.GroupNorm(1, WIDTH), nn.BatchNorm1d(WIDTH), nn.LazyBatchNorm1d()],
+    [
+        nn.LayerNorm((4, WIDTH)),
+        nn.InstanceNorm2d(WIDTH),
+        nn.BatchNorm1d(WIDTH),
+        nn.LazyBatchNorm1d(),
+    ],
     ids=lambda module: type(module).__name__,
 )
 def test_leaves_other_stock_norms_alone(module):

@@ -111,6 +111,7 @@ def _backward(call, inputs):
     if call.op == "modulation_backward":
         # The last stripe is short, and the longer ones take more than one step.
         tensors, stripes = map(inputs.get, ("grad", "input", "scale")), call.rows // 6 + 2
+        stripes = call.rows if call.width == 512 else stripes  # A parameter for each token.
         dtypes = (FLOATS.index(dtype) for dtype in (call.dtypes["input"], FP32, FP32))
         return modulation.backward(*tensors, 1.0, stripes, *dtypes)
     bits = {

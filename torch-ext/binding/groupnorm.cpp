@@ -201,7 +201,8 @@ struct ChannelInputs {
     const auto on_columns = [&](const NormArgs& args, const Columns& columns, Stream stream) {
       channel_rmsnorm_columns(args, options, columns, stream);
     };
-    if (norm.run_on_columns(on_columns, out)) return;
+    const bool transposes = out.strides[out.rank - 1] == 1;
+    if (!transposes && norm.run_on_columns(on_columns, out)) return;
     NormArgs args;
     Operand to;
     Layout layout(norm.input, RowOrder::kMemory);

@@ -117,8 +117,8 @@ class ChannelNorm:
     def bind(self, module: nn.Module, x: Tensor) -> tuple[ChannelRecipe | Skip, Any, Any]:
         """The recipe for a call of `module` on `x`, and its weight and bias."""
         weight, bias = (attribute(module, name) if name else None for name in self.formula[3:])
-        if x.dim() < 3 or not {type(weight), type(bias)} <= {*PLAIN_TENSORS, type(None)}:
-            return Skip("its input has no pixels, or its parameters are of a subclass"), None, None
+        if not {type(weight), type(bias)} <= {*PLAIN_TENSORS, type(None)}:
+            return Skip("its parameters are of a tensor subclass"), None, None
         dtypes = (None if t is None else t.dtype for t in (x, weight, bias))
         call = (x.device, autocast_dtype(x.device), x.shape[1], x.dim(), *dtypes)
         if call not in self._recipes:

@@ -71,9 +71,11 @@ class Turn(NamedTuple):
         cos, sin = (
             cos if self.cos.is_complex else (cos, self.sin.of(tensors[self.sin.position], shape))
         )
+        x = tensors[self.position]
         if self.narrows_tables:
-            dtype = tensors[self.position].dtype
-            cos, sin = cos.to(dtype), sin.to(dtype)
+            cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+        if not cos.device == sin.device == x.device:  # Some models keep their tables on the CPU.
+            cos, sin = cos.to(x.device), sin.to(x.device)
         return cos, -sin if self.negates_sin else sin
 
     def run(self, tensors: Sequence[Tensor]) -> Tensor:

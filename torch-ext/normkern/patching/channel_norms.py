@@ -66,8 +66,11 @@ def prepare(module: nn.Module, x: Any) -> ChannelCall | Skip:
     norm = slots.recall(module, channel_norm_of)
     if isinstance(norm, Skip):
         return norm
-    if not is_addressable(x) or x.numel() == 0:
-        return Skip("its input is empty, or not a plain tensor on the CPU or a GPU")
+    if not is_addressable(x):
+        return Skip("its input is not a plain tensor on the CPU or a GPU")
+    # One pixel is in both memory formats, and the next op would go by strides that say nothing.
+    if x.dim() < 3 or x.numel() <= x.shape[0] * x.shape[1]:
+        return Skip("its input has one pixel, or none")
     recipe, weight, bias = norm.bind(module, x)
     if isinstance(recipe, Skip):
         return recipe
