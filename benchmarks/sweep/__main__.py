@@ -1,4 +1,4 @@
-"""Times every op and format at random shapes, and prints the median and the worst of each."""
+"""Times every op and format at random shapes, and lists the shapes that are behind PyTorch."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks import machine
+from benchmarks.case import Case
 from benchmarks.progress import Progress
 from benchmarks.sweep.measure import PooledDraw, copy_microseconds, microseconds
 from benchmarks.sweep.shapes import FAMILIES, SIZES
@@ -21,6 +22,8 @@ BENCHMARKS = Path(__file__).parent.parent
 FILE = "sweep.jsonl"
 # For a few milliseconds after gigabytes are freed, an H100 gives kernels a seventh less bandwidth.
 SETTLING_SECONDS = 0.05
+# A shape is behind PyTorch if it is slower by more than both of these.
+NEGLIGIBLE_SHARE, NEGLIGIBLE_MICROSECONDS = 0.05, 1.0
 
 Record = dict[str, Any]
 
@@ -33,20 +36,23 @@ def run(match: str, count: int) -> list[Record]:
         draw = PooledDraw("cuda", family.fp32_parameters)
         for size in SIZES:
             for case in family.cases(size, count):
-                ours = microseconds(case, "normkern", draw)
-                records.append(
-                    {
-                        "op": family.name,
-                        "size": size,
-                        "shape": case.shape,
-                        "microseconds": round(ours, 2),
-                        "of_copy": round(copy_microseconds(case.bytes_moved) / ours, 3),
-                    }
-                )
+                records.append({"op": family.name, "size": size, **_figures(case, draw)})
         torch.cuda.empty_cache()  # Every graph has left a pool of its own.
         time.sleep(SETTLING_SECONDS)
         progress.advance()
     return records
+
+
+def _figures(case: Case, draw: PooledDraw) -> Record:
+    ours = microseconds(case, "normkern", draw)
+    figures = {
+        "shape": case.shape,
+        "microseconds": round(ours, 2),
+        "of_copy": round(copy_microseconds(case.bytes_moved) / ours, 3),
+    }
+    if case.offers("pytorch"):
+        figures["pytorch"] = round(microseconds(case, "pytorch", draw), 2)
+    return figures
 
 
 def render(header: Record, records: list[Record]) -> str:
@@ -57,7 +63,29 @@ def render(header: Record, records: list[Record]) -> str:
         groups[record["op"]][record["size"]].append(record)
     lines = [["[of copy: median, worst]", *SIZES]]
     lines += [[op, *(_summary(sizes[size]) for size in SIZES)] for op, sizes in groups.items()]
-    return f"{header['gpu']}, {header['date']}\n{align(lines, left=(0, 1, 2, 3, 4))}"
+    shares = align(lines, left=tuple(range(len(SIZES) + 1)))
+    return f"{header['gpu']}, {header['date']}\n{shares}\n\n{_against_pytorch(records)}"
+
+
+def _against_pytorch(records: list[Record]) -> str:
+    compared = [record for record in records if "pytorch" in record]
+    if not compared:
+        return "No shape was timed beside PyTorch."
+    behind = sorted(filter(_is_behind, compared), key=lambda r: r["pytorch"] / r["microseconds"])
+    lines = [[f"[behind PyTorch: {len(behind)} of {len(compared)}]", "shape", "µs", "PyTorch's"]]
+    lines += [
+        [r["op"], _shape(r), f"{r['microseconds']:.1f}", f"{r['pytorch']:.1f}"] for r in behind
+    ]
+    return align(lines, left=(0, 1))
+
+
+def _is_behind(record: Record) -> bool:
+    lag: float = record["microseconds"] - record["pytorch"]
+    return lag > NEGLIGIBLE_MICROSECONDS and lag > NEGLIGIBLE_SHARE * float(record["pytorch"])
+
+
+def _shape(record: Record) -> str:
+    return "x".join(map(str, record["shape"]))
 
 
 def _summary(records: list[Record]) -> str:
@@ -65,7 +93,7 @@ def _summary(records: list[Record]) -> str:
         return "-"
     median = statistics.median(record["of_copy"] for record in records)
     worst = min(records, key=lambda record: record["of_copy"])
-    return f"{median:4.0%} {worst['of_copy']:4.0%} {'x'.join(map(str, worst['shape']))}"
+    return f"{median:4.0%} {worst['of_copy']:4.0%} {_shape(worst)}"
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -20,9 +20,9 @@ from benchmarks.ops.rmsnorm import RMSNorm
 from benchmarks.suites import FORMATS, FP8_ROW, NVFP4_ROW
 
 FP32 = torch.float32
-NARROWEST, WIDEST = 64, 65536
+USUAL_WIDTHS, WIDE_WIDTHS = (64, 2**16), (2**16, 2**24)
 LARGE_BYTES = 256 * 2**20
-SIZES = ("large", "large, odd", "medium", "few rows")
+SIZES = ("large", "large, odd", "medium", "few rows", "wide")
 
 Make = Callable[[tuple[int, int]], Case]
 
@@ -50,7 +50,8 @@ class Family:
             return
         draw = random.Random(f"{self.name} {size}")
         for index in range(count):
-            width = _width(draw, index / count, (index + 1) / count, max(self.step, 8))
+            widths = WIDE_WIDTHS if size == "wide" else USUAL_WIDTHS
+            width = _width(draw, widths, index / count, (index + 1) / count, max(self.step, 8))
             if size == "large, odd":
                 width += 1
             row_bytes = self.make((2, width)).bytes_moved - self.make((1, width)).bytes_moved
@@ -58,6 +59,8 @@ class Family:
                 rows = round(_log_uniform(draw, 1, 32))
             elif size == "medium":
                 rows = math.ceil(_log_uniform(draw, 2**21, 2**26) / row_bytes)
+            elif size == "wide":
+                rows = math.ceil(_log_uniform(draw, row_bytes, LARGE_BYTES) / row_bytes)
             else:
                 rows = math.ceil(LARGE_BYTES / row_bytes)
             yield self.make((rows, width))
@@ -67,9 +70,12 @@ def _log_uniform(draw: random.Random, low: float, high: float) -> float:
     return low * (high / low) ** draw.random()
 
 
-def _width(draw: random.Random, start: float, end: float, step: int) -> int:
+def _width(
+    draw: random.Random, widths: tuple[int, int], start: float, end: float, step: int
+) -> int:
     """From that part of the range, so that a few draws cover all of it."""
-    width = NARROWEST * (WIDEST / NARROWEST) ** draw.uniform(start, end)
+    narrowest, widest = widths
+    width = narrowest * (widest / narrowest) ** draw.uniform(start, end)
     if draw.random() < 0.25:
         # The plan changes at powers of two, and just past one the most threads are idle.
         return (2 ** int(math.log2(width)) // step + 1) * step

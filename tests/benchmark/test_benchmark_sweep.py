@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from benchmarks.sweep.__main__ import main
+from benchmarks.sweep.measure import POOL_BYTES
 from benchmarks.sweep.shapes import FAMILIES, LARGE_BYTES, SIZES
 
 
@@ -17,14 +20,38 @@ def test_shapes_repeat_and_suit_their_size_and_format():
         assert all(case.bytes_moved >= LARGE_BYTES for case in cases["large"])
         assert all(1 <= case.rows <= 32 for case in cases["few rows"])
         assert cases["large"][0].width <= 256 < 8192 < cases["large"][-1].width
+        assert 2**16 < cases["wide"][0].width < 2**22 < cases["wide"][-1].width <= 2**24
+        assert all(case.tensor_bytes <= POOL_BYTES for size in SIZES for case in cases[size])
 
 
-def test_the_report_gives_the_median_and_the_worst(tmp_path, capsys):
+@pytest.fixture
+def report(tmp_path, capsys):
+    def tables(records):
+        lines = [{"gpu": "Test GPU", "date": "today"}, *records]
+        (tmp_path / "sweep.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        main(["--report", str(tmp_path)])
+        return capsys.readouterr().out.split("\n\n")
+
+    return tables
+
+
+def test_the_report_gives_the_median_and_the_worst(report):
     records = [
         {"op": "rmsnorm", "size": "large", "shape": [7, width], "of_copy": share}
         for width, share in ((64, 0.99), (72, 0.5), (80, 0.9))
     ]
-    lines = [{"gpu": "Test GPU", "date": "today"}, *records]
-    (tmp_path / "sweep.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    main(["--report", str(tmp_path)])
-    assert capsys.readouterr().out.split()[-7:] == ["rmsnorm", "90%", "50%", "7x72", "-", "-", "-"]
+    shares, against_pytorch = report(records)
+    assert shares.split()[-8:] == ["rmsnorm", "90%", "50%", "7x72", "-", "-", "-", "-"]
+    assert "No shape was timed" in against_pytorch
+
+
+def test_the_report_lists_what_is_behind_pytorch_worst_first(report):
+    times = {8: (2.9, 2), 16: (104, 100), 24: (106, 100), 32: (4, 2), 40: (1, 9)}
+    common = {"op": "rmsnorm", "size": "wide", "of_copy": 1}
+    records = [
+        {**common, "shape": [1, width], "microseconds": ours, "pytorch": theirs}
+        for width, (ours, theirs) in times.items()
+    ]
+    heading, *lines = report(records)[1].splitlines()
+    assert "2 of 5" in heading
+    assert [line.split()[1] for line in lines] == ["1x32", "1x24"]
