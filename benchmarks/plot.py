@@ -50,6 +50,12 @@ def draw(suite: SuiteResults) -> Figure:
     return figure
 
 
+def save(figure: Figure, path: Path) -> None:
+    # So that the same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": path.stem, "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
     parser.add_argument(
@@ -63,9 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     found = results.read(folder, [SUITE])
     if not found:
         sys.exit(f"There is no {SUITE}.jsonl in {folder}.")
-    # So that the same results give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": SUITE, "svg.fonttype": "none"}):
-        draw(found[SUITE]).savefig(folder / f"{SUITE}.svg", metadata={"Date": None})
+    save(draw(found[SUITE]), folder / f"{SUITE}.svg")
 
 
 if __name__ == "__main__":
