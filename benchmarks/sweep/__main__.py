@@ -15,7 +15,7 @@ from benchmarks import machine
 from benchmarks.case import Case
 from benchmarks.progress import Progress
 from benchmarks.sweep.measure import PooledDraw, copy_microseconds, microseconds
-from benchmarks.sweep.shapes import FAMILIES, SIZES
+from benchmarks.sweep.shapes import FAMILIES, SIZES, Family
 from benchmarks.table import align
 
 BENCHMARKS = Path(__file__).parent.parent
@@ -36,21 +36,22 @@ def run(match: str, count: int) -> list[Record]:
         draw = PooledDraw("cuda", family.fp32_parameters)
         for size in SIZES:
             for case in family.cases(size, count):
-                records.append({"op": family.name, "size": size, **_figures(case, draw)})
+                records.append({"op": family.name, "size": size, **_figures(family, case, draw)})
         torch.cuda.empty_cache()  # Every graph has left a pool of its own.
         time.sleep(SETTLING_SECONDS)
         progress.advance()
     return records
 
 
-def _figures(case: Case, draw: PooledDraw) -> Record:
+def _figures(family: Family, case: Case, draw: PooledDraw) -> Record:
     ours = microseconds(case, "normkern", draw)
     figures = {
         "shape": case.shape,
         "microseconds": round(ours, 2),
         "of_copy": round(copy_microseconds(case.bytes_moved) / ours, 3),
     }
-    if case.offers("pytorch"):
+    # PyTorch's LayerNorm refuses fp32 parameters for 16-bit rows, and its RMSNorm runs unfused.
+    if case.offers("pytorch") and not family.fp32_parameters:
         figures["pytorch"] = round(microseconds(case, "pytorch", draw), 2)
     return figures
 
