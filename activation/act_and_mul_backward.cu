@@ -6,6 +6,7 @@ namespace {
 
 template <class T>
 struct ActAndMulBackward : ProgramDefaults {
+  static constexpr int kSm12xRegisters = 72;
   ActivationBackwardArgs args;
 
   template <class Row>
@@ -42,6 +43,7 @@ struct ActAndMulBackward : ProgramDefaults {
 // each slot has four gates beside their four factors, and needs half a chunk of the gradient.
 template <class T, bool kInterleaved>
 struct GeneralActAndMulBackward : ProgramDefaults {
+  static constexpr int kSm12xRegisters = 96;
   ActivationBackwardArgs args;
 
   template <class Row>

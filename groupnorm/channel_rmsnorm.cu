@@ -104,6 +104,7 @@ struct ChannelNorm {
 template <class T, class Parameter>
 struct ChannelsInRows : ProgramDefaults {
   static constexpr int kRegisters = kIs16Bit<Parameter> ? 64 : 128;
+  static constexpr int kSm12xRegisters = 72;
   Operand out;
   ChannelNorm<T> norm;
 

@@ -8,7 +8,7 @@ namespace {
 // first element, so that it loses nothing to a mean that is far from zero.
 struct SumTiles {
   static constexpr bool kSums = true;
-  static constexpr int kResidentBlocks = 4;
+  static constexpr int kResidentBlocks = kIsSm12x ? 2 : 4;
   Sums* partials;
 
   template <class Share>

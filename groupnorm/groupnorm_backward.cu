@@ -24,7 +24,7 @@ NORMKERN_DEVICE void each_gradient(Share& share, const GroupNormArgs& args, cons
 
 struct SumGradients {
   static constexpr bool kSums = true;
-  static constexpr int kResidentBlocks = 2;
+  static constexpr int kResidentBlocks = kIsSm12x ? 1 : 2;
   Planes grad;
   Sums* partials;
 

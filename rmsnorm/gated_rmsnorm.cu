@@ -10,9 +10,9 @@ void gated_rmsnorm(const NormArgs& args, const Destination& to, const Shape& sha
     using T = decltype(type);
     using Uniform = Norm<RootMeanSquare, T, T, T, kGate>;
     using Mixed = Norm<RootMeanSquare, T, T, Any, kGate>;
-    return call.aligned<Uniform, PlainStore<T>, Flexible<1>, Flexible<2>>() ||
-           call.aligned<Mixed, PlainStore<T>, Flexible<2>>() ||
-           call.ragged<Mixed, PlainStore<T>, Flexible<2>>();
+    return call.aligned<Uniform, PlainStore<T>, Flexible<1>, AnyWidthRoomy>() ||
+           call.aligned<Mixed, PlainStore<T>, AnyWidthRoomy>() ||
+           call.ragged<Mixed, PlainStore<T>, AnyWidthRoomy>();
   };
   with_type(args.input.dtype, try_typed) ||
       call.anywhere<Norm<RootMeanSquare, Any, Any, Any, kGate | kBias>, PlainStore<Any>>();

@@ -14,6 +14,7 @@ struct NormThenRope : ProgramDefaults {
 
   // The angles are loaded along with the row, and in fp32 they take 16 registers for each slot.
   static constexpr int kRegisters = sizeof(typename Turn::Angles) > 32 ? 80 : 64;
+  static constexpr int kSm12xRegisters = 96;
 
   template <class Row>
   static constexpr int kStagingBytes = Stage<T, Row>::kBytes;

@@ -57,6 +57,7 @@ template <class Turn>
 struct NormAcrossHeads : ProgramDefaults {
   using T = typename Turn::Element;
   static constexpr int kRegisters = 80;
+  static constexpr int kSm12xRegisters = 96;
 
   Operand out;
   PlainNorm<T> norm;

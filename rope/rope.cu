@@ -5,6 +5,8 @@ namespace {
 
 template <class Turn>
 struct Rope : ProgramDefaults {
+  static constexpr int kSm12xRegisters = 72;
+
   Operand input, out;
   Turn turn;
 

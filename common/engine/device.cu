@@ -62,6 +62,7 @@ DeviceLimits query(int device) {
   // busy. So clusters and fetching ahead are kept to the data-centre GPUs.
   const bool data_centre = hopper_code && gpu.major <= 10;
   DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code, data_centre ? gpu.l2CacheSize : 0};
+  limits.sm_12x = code.ptxVersion >= 120;
   // A partition of a GPU may have no room for the largest.
   for (int blocks = 2; data_centre && blocks <= kMaxClusterBlocks; ++blocks) {
     limits.resident_clusters[blocks] = resident_clusters(blocks, gpu);
@@ -82,7 +83,10 @@ DeviceLimits device_limits(int device) {
   if (const int count = imposed_multiprocessors) limits.multiprocessors = count;
   if (const int count = imposed_cluster_blocks) {
     limits.cluster_blocks = std::min(limits.cluster_blocks, count);
-    if (count == 1) limits.l2_bytes = 0;  // As on every GPU without clusters.
+    if (count == 1) {  // As on a GB10.
+      limits.l2_bytes = 0;
+      limits.sm_12x = true;
+    }
   }
   return limits;
 }

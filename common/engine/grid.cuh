@@ -70,10 +70,11 @@ struct Slot {
 };
 
 // A Tiling, for the compiler. A register limit, where given, replaces the program's: it decides how
-// many blocks share a multiprocessor.
-template <Team kTeamKind, int kSlotCount, int kRegisterLimit = 0>
+// many blocks share a multiprocessor. A second one raises it on sm_12x.
+template <Team kTeamKind, int kSlotCount, int kRegisterLimit = 0, int kSm12xLimit = 0>
 struct Tiles {
   static constexpr int kRegisters = kRegisterLimit;
+  static constexpr int kSm12xRegisters = kSm12xLimit;
   static constexpr Team kTeam = kTeamKind;
   static constexpr int kSlots = kSlotCount;
   static_assert(kTeam == Team::kLanes || is_power_of_two(kSlots),
@@ -92,12 +93,12 @@ struct Tiles {
   }
 };
 
-template <int kSlots, int kRegisters = 0>
-using Lanes = Tiles<Team::kLanes, kSlots, kRegisters>;
-template <int kSlots, int kRegisters = 0>
-using Warps = Tiles<Team::kWarps, kSlots, kRegisters>;
-template <int kSlots, int kRegisters = 0>
-using Flexible = Tiles<Team::kFlexible, kSlots, kRegisters>;
+template <int kSlots, int kRegisters = 0, int kSm12xRegisters = 0>
+using Lanes = Tiles<Team::kLanes, kSlots, kRegisters, kSm12xRegisters>;
+template <int kSlots, int kRegisters = 0, int kSm12xRegisters = 0>
+using Warps = Tiles<Team::kWarps, kSlots, kRegisters, kSm12xRegisters>;
+template <int kSlots, int kRegisters = 0, int kSm12xRegisters = 0>
+using Flexible = Tiles<Team::kFlexible, kSlots, kRegisters, kSm12xRegisters>;
 
 // One row of one operand. Rows past the last, and absent operands, have width 0.
 struct Span {

@@ -9,6 +9,13 @@
 
 namespace normkern {
 
+// Whether this is device code for a GB10 or an RTX 50. The host asks `DeviceLimits` instead.
+#if __CUDA_ARCH__ >= 1200
+constexpr bool kIsSm12x = true;
+#else
+constexpr bool kIsSm12x = false;
+#endif
+
 // Under dependent launch a kernel starts while the one before it is still writing, so nothing may
 // read or write global memory before this returns. That includes weights and scales. A prefetch to
 // L2 is safe, as later writes reach it.

@@ -18,11 +18,15 @@ constexpr int threads_with(int registers) {
   return 4 * kWarp * (16384 / (kWarp * round_up(registers, 8)));
 }
 
+// It is never lower on sm_12x, so a plan for sm_12x also fits a kernel for any other GPU.
 template <class RowType, class Program>
-constexpr int kRegistersOf = RowType::kRegisters ? RowType::kRegisters : Program::kRegisters;
+NORMKERN_ANYWHERE constexpr int register_limit(bool sm_12x) {
+  const int usual = RowType::kRegisters ? RowType::kRegisters : Program::kRegisters;
+  return sm_12x ? std::max({usual, RowType::kSm12xRegisters, Program::kSm12xRegisters}) : usual;
+}
 
 template <class RowType, class Program>
-__global__ void __maxnreg__((kRegistersOf<RowType, Program>))
+__global__ void __maxnreg__((register_limit<RowType, Program>(kIsSm12x)))
     row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
   RowType row(grid);
   row.look_ahead();
@@ -41,13 +45,16 @@ __global__ void __maxnreg__((kRegistersOf<RowType, Program>))
 template <class T>
 constexpr int kFullSlots = 64 / sizeof(Chunk<T>);
 
-template <class T, int kRegisters = 0>
-using Bulk = Warps<kFullSlots<T>, kRegisters>;
+template <class T>
+using Bulk = Warps<kFullSlots<T>>;
 
 // What a program may leave unsaid.
 struct ProgramDefaults {
   static constexpr int kRegisters = 64;  // The most for one thread.
-  void prepare(const Plan&) {}           // Runs on the host, just before the launch.
+  // The same code can take more on sm_12x. scripts/compile_all.py names each kernel that does.
+  static constexpr int kSm12xRegisters = 0;
+
+  void prepare(const Plan&) {}  // Runs on the host, just before the launch.
 
   // Of shared memory, for each thread. Ragged stores use the same.
   template <class RowType>
@@ -82,8 +89,7 @@ struct Launcher {
   template <class Program>
   bool streamed_rows(Program program) const {
     // It holds little, and needs many warps to cover its waits.
-    using Streamed =
-        Row<Ragged, Tiles<Team::kFlexible, 1, std::min(Program::kRegisters, 128)>, true>;
+    using Streamed = Row<Ragged, Flexible<1, std::min(Program::kRegisters, 128), 128>, true>;
     return run<Streamed>(program, plan_streamed(work, tiling_of<Streamed, Program>(), device));
   }
 
@@ -118,8 +124,8 @@ struct Launcher {
 
  private:
   template <class RowType, class Program>
-  static constexpr Tiling tiling_of() {
-    const int threads = threads_with(kRegistersOf<RowType, Program>);
+  Tiling tiling_of() const {
+    const int threads = threads_with(register_limit<RowType, Program>(device.sm_12x));
     return {RowType::kTeam, RowType::kSlots, std::min(threads, RowType::Access::kThreads), threads};
   }
 

@@ -21,7 +21,8 @@ struct DeviceLimits {
   int multiprocessors = 1;
   int cluster_blocks = 1;  // 1 where clusters are not used.
   bool dependent_launch = false;
-  int l2_bytes = 0;  // Zero where nothing is fetched ahead.
+  int l2_bytes = 0;     // Zero where nothing is fetched ahead.
+  bool sm_12x = false;  // Whether to plan for the register limits of that code.
   // By their size, how many clusters run at once if each block fills a multiprocessor. A cluster
   // lies within one group of multiprocessors, so some of those are left over.
   int resident_clusters[kMaxClusterBlocks + 1] = {};

@@ -24,6 +24,7 @@ class Row {
   using Access = AccessKind;
   static constexpr int kSlots = Tiles::kSlots;
   static constexpr int kRegisters = Tiles::kRegisters;
+  static constexpr int kSm12xRegisters = Tiles::kSm12xRegisters;
   static constexpr Team kTeam = Tiles::kTeam;
   static constexpr bool kStreamed = kIsStreamed;
 

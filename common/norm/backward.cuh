@@ -42,6 +42,7 @@ template <class Statistics, class T, class Grad, unsigned kFeatures,
 struct NormBackward {
   // With four slots, the sums and the next row need all the registers that a thread can have.
   static constexpr int kRegisters = 255;
+  static constexpr int kSm12xRegisters = 0;
 
   template <class Row>
   static constexpr int kStagingBytes = ColumnSums<Row>::kStagingBytes;
@@ -103,8 +104,9 @@ struct NormBackward {
 
   template <class Row, class Function>
   NORMKERN_DEVICE void each_row(Row& row, Function function) const {
-    if constexpr (std::is_same_v<T, Any>) {
-      // Untyped chunks take twice the registers, which are better spent on more warps.
+    if constexpr (std::is_same_v<T, Any> || kIsSm12x) {
+      // Untyped chunks take twice the registers, which are better spent on more warps. On sm_12x a
+      // second row would spill, and a multiprocessor has less than half the bandwidth to use up.
       for (; row.block_has_rows(); row.advance()) {
         row.look_ahead();
         function(load(row), weights(row));

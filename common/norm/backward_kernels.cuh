@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/norm/backward.cuh"
+#include "common/norm/tilings.cuh"
 
 namespace normkern {
 
@@ -26,18 +27,17 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
   constexpr unsigned kAll = kUsual<Statistics> | kForm;
   const auto try_two_slots = [&](auto rows, auto grad) {
     using T = decltype(rows);
-    // Fewer registers let more warps hide the arithmetic. A gate would spill, and RMSNorm of fp32
-    // rows has too little arithmetic to gain.
     constexpr bool kLean = kForm != kGate && (kIs16Bit<T> || Statistics::kUsuallyBiased);
     return try_kernel(NormBackward<Statistics, T, decltype(grad), kAll>{},
-                      Flexible<2, kLean ? 168 : 0>{});
+                      std::conditional_t<kLean, BackwardLean, BackwardRoomy>{});
   };
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
     if constexpr (kForm == kResidual && kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
       constexpr unsigned kBiasOrResidual = Statistics::kUsuallyBiased ? kBias : kResidual;
-      if (try_kernel(NormBackward<Statistics, T, T, kBiasOrResidual>{}, Lanes<4>{}, Bulk<T>{}))
+      if (try_kernel(NormBackward<Statistics, T, T, kBiasOrResidual>{}, BackwardNarrow{},
+                     BackwardWide{}))
         return true;
       // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
       if (try_two_slots(float{}, T{}) || try_two_slots(T{}, float{})) return true;
@@ -49,8 +49,8 @@ void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const W
   };
   const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
   const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};
-  // Here too a gate would spill, with two slots.
-  using GeneralTiles = Flexible<kForm == kGate ? 1 : 2, 128>;
+  using GeneralTiles =
+      std::conditional_t<kForm == kGate, BackwardGated, BackwardGeneral<Statistics>>;
   with_type(narrower, try_typed) || launch.ragged_rows<GeneralTiles>(general) ||
       launch.streamed_rows(general);
 

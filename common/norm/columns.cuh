@@ -133,7 +133,7 @@ struct EachPixel : Norm {
 };
 
 template <class T, class Op>
-__global__ void __maxnreg__(kIs16Bit<T> ? 96 : 128)
+__global__ void __maxnreg__(kIs16Bit<T> && !kIsSm12x ? 96 : 128)
     column_kernel(const __grid_constant__ ColumnGrid grid, const __grid_constant__ Op op) {
   const unsigned plane = grid.by_tiles.divide(blockIdx.x), outer = grid.by_inner.divide(plane);
   const int64_t inner = plane - outer * grid.shape.outer[0];

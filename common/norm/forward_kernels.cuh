@@ -1,8 +1,8 @@
-// Which forward kernels are compiled for a norm, and which of them takes a call. The tilings and
-// their register limits are the fastest that were measured on an H100 and an H200.
+// Which forward kernels are compiled for a norm, and which of them takes a call.
 #pragma once
 
 #include "common/norm/forward.cuh"
+#include "common/norm/tilings.cuh"
 #include "common/stores.cuh"
 
 namespace normkern {
@@ -56,7 +56,8 @@ bool try_unusual_bias(const NormCall& call) {
   if constexpr (Statistics::kUsuallyBiased) {
     return false;
   } else {
-    return call.aligned<Norm<Statistics, T, T, T, kBias>, PlainStore<T>, Lanes<2>, Bulk<T>>();
+    using Biased = Norm<Statistics, T, T, T, kBias>;
+    return call.aligned<Biased, PlainStore<T>, Narrow, Wide<Statistics>>();
   }
 }
 
@@ -72,23 +73,21 @@ bool try_plain_norm(const NormCall& call) {
   using Store = PlainStore<T>;
   if constexpr (kIs16Bit<T>) {
     using ForRaggedRows = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
-    using TwoSlots = Warps<2, kBiased ? 64 : 40>;
-    using Wide = Bulk<T, kBiased ? 72 : 64>;
-    // Four slots would leave these four lanes, and spread each load over twice the cache lines.
     const bool narrow = call.launch.shape.width <= 16 * kChunk;
-    return call.aligned<Bare, Store, Lanes<2>, Lanes<3>, TwoSlots, Wide>() ||
-           (narrow && call.ragged<ForRaggedRows, Store, Lanes<2, kBiased ? 64 : 48>>()) ||
-           call.ragged<ForRaggedRows, Store, Lanes<4, 72>, Bulk<T, 72>>() ||
-           call.aligned<Promoted, Store, Flexible<2>, Bulk<T>>() ||
+    return call.aligned<Bare, Store, Narrow, NarrowInThirds, Medium<Statistics>,
+                        Wide<Statistics>>() ||
+           (narrow && call.ragged<ForRaggedRows, Store, RaggedNarrow<Statistics>>()) ||
+           call.ragged<ForRaggedRows, Store, RaggedMedium, RaggedWide<Statistics>>() ||
+           call.aligned<Promoted, Store, AnyWidth, WidePromoted<Statistics>>() ||
            try_unusual_bias<Statistics, T>(call) ||
-           call.aligned<Added, Store, Flexible<2>, Bulk<T, 72>>() ||
-           call.aligned<Mixed, PlainStore<Any>, Flexible<2>>() ||
-           call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, Flexible<2>>() ||
-           call.ragged<Mixed, Store, Flexible<2>>();
+           call.aligned<Added, Store, AnyWidth, WideAdded>() ||
+           call.aligned<Mixed, PlainStore<Any>, AnyWidth>() ||
+           call.aligned<Norm<Statistics, T, float, Any, kUngated>, Store, AnyWidthRoomy>() ||
+           call.ragged<Mixed, Store, AnyWidthRoomy>();
   } else {
-    return call.aligned<Bare, Store, Flexible<1>, Bulk<T>>() ||
-           call.ragged<Bare, Store, Flexible<2>>() ||
-           call.aligned<Mixed, PlainStore<Any>, Flexible<2>>();
+    return call.aligned<Bare, Store, Fp32Narrow, Fp32Wide>() ||
+           call.ragged<Bare, Store, AnyWidth>() ||
+           call.aligned<Mixed, PlainStore<Any>, AnyWidthRoomy>();
   }
 }
 
@@ -98,16 +97,14 @@ bool try_quantizing_norm(const NormCall& call) {
   using Store = QuantizingStore<T>;
   if constexpr (kIs16Bit<T>) {
     const auto try_parameters = [&](auto type) {
-      constexpr bool kBiased = Statistics::kUsuallyBiased;
       constexpr unsigned kFeatures = kUsual<Statistics> | kRmsOutput | kShortcut;
       using Bare = Norm<Statistics, T, T, decltype(type), kFeatures>;
       using Added = Norm<Statistics, T, T, decltype(type), kFeatures | kResidual>;
-      // Without a residual there are the fewest bytes to hide the arithmetic behind.
-      using Narrow = Lanes<6, kBiased ? 128 : 80>;
-      using Wide = Bulk<T, kBiased ? 72 : kIs16Bit<decltype(type)> ? 56 : 40>;
-      return (call.launch.prefers_to<Flexible<2>, Narrow, Wide>() &&
-              call.aligned<Bare, Store, Narrow, Wide>()) ||
-             call.aligned<Added, Store, Flexible<2>>();
+      using InLanes = QuantizedNarrow<Statistics>;
+      using InWarps = QuantizedWide<Statistics, decltype(type)>;
+      return (call.launch.prefers_to<AnyWidth, InLanes, InWarps>() &&
+              call.aligned<Bare, Store, InLanes, InWarps>()) ||
+             call.aligned<Added, Store, AnyWidth>();
     };
     if (try_parameters(T{})) return true;
     // Models that are served with fp32 weights have RMS norms.
@@ -115,8 +112,8 @@ bool try_quantizing_norm(const NormCall& call) {
       if (try_parameters(float{})) return true;
     }
   }
-  return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, Flexible<2>>() ||
-         call.ragged<Norm<Statistics, T, T, Any, kProducer>, Store, Flexible<2>>();
+  return call.aligned<Norm<Statistics, T, float, Any, kProducer>, Store, AnyWidth>() ||
+         call.ragged<Norm<Statistics, T, T, Any, kProducer>, Store, AnyWidthRoomy>();
 }
 
 // The last resorts, which take any dtypes, width and alignment.
