@@ -1,8 +1,8 @@
 """Builds every family for Turing, Hopper and GB10, with nvcc and a CUDA torch but no GPU.
 
 It prints each family's CPU time. It fails if a library does not link, if nvcc has confused address
-spaces, or if the hardware FP4 conversion is not in exactly the Blackwell builds. A family over its
-budget is only reported, since that depends on the machine.
+spaces, if a GB10's kernel spills registers, or if the hardware FP4 conversion is not in exactly the
+Blackwell builds. A family over its budget is only reported, since that depends on the machine.
 
 With Debian's cross compiler, the GB10's build is for aarch64.
 """
@@ -10,6 +10,7 @@ With Debian's cross compiler, the GB10's build is for aarch64.
 import argparse
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ TARGETS = ("sm_75", "sm_90", GB10)
 SPOT_CHECK_TARGET = "sm_100a"
 SPOT_CHECK_FILE = "quantize/quantize.cu"
 FP4_CONVERSION = re.compile(r"\bcvt\.[\w.]*\.e2m1x2\.")
+SPILL = re.compile(r"spilled to local memory in function '(\w+)', (\d+) bytes")
 
 
 def build_everything(target: Target, log: Path) -> bool:
@@ -53,7 +55,8 @@ def build_everything(target: Target, log: Path) -> bool:
         cpu = "aarch64" if cross else platform.machine()
         print(f"{target} on {cpu}: {sum(seconds.values()):.0f} CPU s")
         print_families(seconds, libraries)
-        return all([check_fp4(builds, target), check_address_spaces(builds)])
+        spills_nothing = str(target) != GB10 or check_spills(log)
+        return all([check_fp4(builds, target), check_address_spaces(builds), spills_nothing])
 
 
 def spot_check(target: Target, log: Path) -> bool:
@@ -73,13 +76,18 @@ def spot_check(target: Target, log: Path) -> bool:
 def recipes_for(target: Target) -> list[Recipe]:
     sources = own_sources()
     recipes = family_recipes(sources, list(sources.units), [target])
-    return [replace(recipe, units=tuple(map(keeping_ptx, recipe.units))) for recipe in recipes]
+    return [
+        replace(recipe, units=tuple(inspected(unit, target) for unit in recipe.units))
+        for recipe in recipes
+    ]
 
 
-def keeping_ptx(unit: Unit) -> Unit:
+def inspected(unit: Unit, target: Target) -> Unit:
+    """Has nvcc leave what the checks read: its PTX, and for a GB10 a warning for each spill."""
     if unit.is_binding:
         return unit
-    return with_flags(unit, "--keep", f"--keep-dir={Path(unit.path).parent}")
+    warnings = ["-Xptxas=--warn-on-spills"] if str(target) == GB10 else []
+    return with_flags(unit, "--keep", f"--keep-dir={Path(unit.path).parent}", *warnings)
 
 
 def print_families(seconds: dict[str, float], libraries: dict[str, Path]) -> None:
@@ -106,6 +114,15 @@ def check_address_spaces(builds: Sequence[Build]) -> bool:
     for kernel in wrong:
         print(f"  MISCOMPILED, with local addresses but no stack: {kernel.partition('(')[0]}")
     return not wrong
+
+
+def check_spills(log: Path) -> bool:
+    """To mend a spill, raise the limit on sm_12x of the kernel's tiling or program."""
+    spills = SPILL.findall(log.read_text())
+    for kernel, size in spills:
+        name = subprocess.check_output(["c++filt", "--no-params", kernel], text=True)
+        print(f"  SPILLS {size} bytes: {name.strip().replace('normkern::', '')}")
+    return not spills
 
 
 def check_fp4(builds: Sequence[Build], target: Target) -> bool:
