@@ -140,6 +140,33 @@ def test_a_changed_setting_is_honoured(device):
     check_call(stock, patched, image(device), launches=1)
 
 
+class EachChannelAlone(nn.Module):
+    """Given as many channels as it has groups, it is a GroupNorm. It takes any other number too."""
+
+    def __init__(self):
+        super().__init__()
+        self.groups = CHANNELS
+
+    def forward(self, x):
+        return F.group_norm(x, x.shape[1], eps=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "channels"),
+    [
+        (EachChannelAlone, 7),
+        (EachChannelAlone, 2 * CHANNELS),
+        (NORMS["length"], 1),  # Its parameters broadcast.
+    ],
+)
+@torch.no_grad()
+def test_a_number_of_channels_that_the_formula_does_not_fit(make, channels, device):
+    stock, patched, _ = twins(make().to(device))
+    check_call(stock, patched, image(device, torch.float32), launches=1)
+    x = normal(2, channels, 9, 16, device=device, dtype=torch.float32)
+    check_call(stock, patched, x, launches=0)
+
+
 def test_unpatch_leaves_nothing():
     stock, patched, _ = twins(Block(NORMS["groups"]()))
     nk.unpatch(patched)

@@ -138,6 +138,9 @@ class ChannelNorm:
             name: sampler.normal(shape, of_name.get(name, dtypes[0]))
             for name, shape in self.standin.shapes.items()
         }
+        parameters = (tensors[name] for name in formula[3:] if name)
+        if count % (formula.groups or 1) or any(p.numel() != count for p in parameters):
+            raise Skip("its input's channels do not fit its groups or parameters")
 
         sandbox = ChannelSandbox(count)
 
