@@ -27,11 +27,14 @@ def seeded():
 
 
 @pytest.fixture
-def without_cudnn():
-    """Its TF32 would turn the last bit of a norm's result into the tenth of a convolution's.
+def plain_backends(monkeypatch):
+    """Does without cuDNN and oneDNN, which would spoil a comparison with the stock model.
 
-    And on Hopper, its attention now and then gives a small model NaN gradients, patched or not.
+    cuDNN's TF32 turns the last bit of a norm's result into the tenth of a convolution's. Small
+    models get NaN gradients, patched or not, from its attention on Hopper, and from oneDNN's bf16
+    Conv3d on an AMD EPYC.
     """
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(backends), torch.backends.cudnn.flags(enabled=False):
         yield

@@ -8,7 +8,7 @@ import torch
 from . import zoo
 from .compare import Launches, normal, relative_error, twins
 
-pytestmark = pytest.mark.usefixtures("without_cudnn")
+pytestmark = pytest.mark.usefixtures("plain_backends")
 
 # How to build and run each, and the operators in one inference.
 TEXT = {"add_rmsnorm": 2, "act_and_mul": 2}

@@ -213,7 +213,7 @@ DECODERS = {
 }
 
 
-@pytest.mark.usefixtures("without_cudnn")
+@pytest.mark.usefixtures("plain_backends")
 @pytest.mark.parametrize("way", ["tiled", "sliced"])
 @pytest.mark.parametrize("name", DECODERS)
 @torch.no_grad()

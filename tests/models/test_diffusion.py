@@ -13,7 +13,7 @@ from .parity import Twins
 from .tiny import diffusion, pipelines
 from .tiny.diffusion import diffusers
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_cudnn")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("plain_backends")]
 both_orders = pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
 apply_rotary_emb = diffusers.models.embeddings.apply_rotary_emb
 FLUX, WAN = "FluxTransformer2DModel", "WanTransformer3DModel"

@@ -9,7 +9,7 @@ from .compare import relative_error
 from .parity import Twins
 from .tiny import autoencoders, diffusion, language, pipelines
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("without_cudnn")]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("plain_backends")]
 
 # Its rotation rounds to bf16 even in an fp32 model, so the last bit of a norm can flip a rounding.
 BF16_ONLY = ["Kandinsky5Transformer3DModel"]

@@ -7,7 +7,7 @@ from .compare import Launches
 from .parity import Twins
 from .tiny import language
 
-pytestmark = pytest.mark.usefixtures("without_cudnn")
+pytestmark = pytest.mark.usefixtures("plain_backends")
 
 MODELS = ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "GptOssForCausalLM"]
 
