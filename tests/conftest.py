@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gb10",
         action="store_true",
-        help="plan every launch as a GB10 would: 48 multiprocessors, no clusters, smaller blocks",
+        help="plan every launch for a GB10's 48 multiprocessors, without clusters",
     )
     parser.addoption(
         "--cases",

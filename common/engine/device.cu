@@ -83,10 +83,7 @@ DeviceLimits device_limits(int device) {
   if (const int count = imposed_multiprocessors) limits.multiprocessors = count;
   if (const int count = imposed_cluster_blocks) {
     limits.cluster_blocks = std::min(limits.cluster_blocks, count);
-    if (count == 1) {  // As on a GB10.
-      limits.l2_bytes = 0;
-      limits.sm_12x = true;
-    }
+    if (count == 1) limits.l2_bytes = 0;  // As on every GPU without clusters.
   }
   return limits;
 }
