@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gb10",
         action="store_true",
-        help="plan every launch for a GB10's 48 multiprocessors, without clusters",
+        help="plan every launch for a GB10's multiprocessors and registers, without clusters",
     )
     parser.addoption(
         "--cases",
@@ -144,12 +144,12 @@ def only_the_variant_is_imported():
 
 @pytest.fixture(scope="session", autouse=True)
 def suite_limits(pytestconfig):
-    """The multiprocessors and blocks per cluster that this run imposes; 0 is the device's own."""
+    """The arguments of `impose_limits` that hold throughout this run."""
     from normkern._operators.limits import impose_limits
 
     if not pytestconfig.getoption("gb10"):
-        return 0, 0
-    limits = 48, 1
+        return 0, 0, False
+    limits = 48, 1, True
     for name in ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
         impose_limits(torch.empty(1, device=name), *limits)
     return limits

@@ -5,8 +5,8 @@
 
 namespace {
 
-void impose_limits(normkern::Tensor, int64_t multiprocessors, int64_t cluster_blocks) {
-  normkern::impose_limits(multiprocessors, cluster_blocks);
+void impose_limits(normkern::Tensor, int64_t multiprocessors, int64_t cluster_blocks, bool sm_12x) {
+  normkern::impose_limits(multiprocessors, cluster_blocks, sm_12x);
 }
 
 }  // namespace

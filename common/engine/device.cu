@@ -15,6 +15,7 @@ constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte.
 
 std::atomic<int> imposed_multiprocessors{0};
 std::atomic<int> imposed_cluster_blocks{0};
+std::atomic<bool> imposed_sm_12x{false};
 
 __global__ void probe() {}
 
@@ -85,12 +86,14 @@ DeviceLimits device_limits(int device) {
     limits.cluster_blocks = std::min(limits.cluster_blocks, count);
     if (count == 1) limits.l2_bytes = 0;  // As on every GPU without clusters.
   }
+  limits.sm_12x |= imposed_sm_12x;
   return limits;
 }
 
-void impose_limits(int multiprocessors, int cluster_blocks) {
+void impose_limits(int multiprocessors, int cluster_blocks, bool sm_12x) {
   imposed_multiprocessors = multiprocessors;
   imposed_cluster_blocks = cluster_blocks;
+  imposed_sm_12x = sm_12x;
 }
 
 void check_cuda(int status) {

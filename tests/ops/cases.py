@@ -26,18 +26,25 @@ WIDTHS = (
 # One of each of those kinds, for tests with a sweep of their own. Every format divides them.
 KINDS_OF_WIDTH = (128, 2304, 41_088, 262_272)
 
-# Multiprocessors and blocks per cluster that send a small input down each kind of launch.
+# Arguments of `impose_limits` that send a small input down each kind of launch.
 PLANS = {
-    "default plan": (0, 0),
-    "many-rows plan": (1, 0),
-    "few-rows plan": (100_000, 0),
-    "plan without clusters": (1, 1),
+    "default plan": (0, 0, False),
+    "many-rows plan": (1, 0, False),
+    "few-rows plan": (100_000, 0, False),
+    "plan without clusters": (1, 1, False),
 }
 
 
 def shape_for(width):
     """Enough rows to fill several blocks and leave the last one short, and never under three."""
     return 3, min(343, max(1, 2**16 // (3 * width))), width
+
+
+def shapes_of_one_pass(device):
+    """Each multiprocessor gets a few rows, whose teams of one to four warps then share a block."""
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    rows_and_widths = ((7, 392), (5, 1026), (4, 1474), (3, 1480), (2, 2002))
+    return [(1, rows * multiprocessors - 1, width) for rows, width in rows_and_widths]
 
 
 def randn(shape, dtype, device, mean=0.0, spread=1.0):
