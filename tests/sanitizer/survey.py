@@ -18,8 +18,7 @@ from normkern._jit import load_kernels
 from .launch import empty_buffer, launch
 
 FULL_CLUSTER = 8
-# Every call launches exactly one of these, and launches it first.
-FIRST_KERNELS = re.compile("row_kernel|column_kernel|SumTiles|SumGradients")
+MARKER = "bitwise_not"  # The kernel that is launched before each call, to tell the calls apart.
 
 
 def library_path():
@@ -40,30 +39,34 @@ def compiled_kernels(library):
 
 
 def trace_kernels(calls, device, trace):
-    """The profiler's record of each of normkern's kernels, in the order of their launches."""
+    """The profiler's record of each marker and kernel of ours, in the order of their launches."""
     launch(calls[0], device)
+    flag = torch.zeros(1, dtype=torch.bool, device=device)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler drops kernels that its clock puts outside its window.
         time.sleep(0.2)
         for call in calls:
+            flag.bitwise_not_()
             launch(call, device, empty_buffer)
         torch.cuda.synchronize()
         time.sleep(0.2)
     profiler.export_chrome_trace(str(trace))
     events = json.loads(trace.read_text())["traceEvents"]
     trace.unlink()
-    kernels = [e for e in events if e.get("cat") == "kernel" and "normkern" in e["name"]]
+    wanted = re.compile(f"normkern|{MARKER}").search
+    kernels = [e for e in events if e.get("cat") == "kernel" and wanted(e["name"])]
     return sorted(kernels, key=lambda kernel: kernel["args"]["correlation"])
 
 
 def by_call(kernels, calls):
     groups = []
     for kernel in kernels:
-        if FIRST_KERNELS.search(kernel["name"]):
+        if MARKER in kernel["name"]:
             groups.append([])
-        groups[-1].append(kernel)
+        else:
+            groups[-1].append(kernel)
     if len(groups) != len(calls):
-        sys.exit(f"the profiler saw {len(groups)} first kernels in {len(calls)} calls")
+        sys.exit(f"the profiler saw {len(groups)} markers in {len(calls)} calls")
     return groups
 
 
@@ -90,7 +93,7 @@ def _traits(call, launched):
     # Padding adds blocks as well, and so hides how many share a row.
     parts = blocks // groups if call.format in (None, *FORMATS) else 1
     yield "shape", team, rows_per_block > 1, blocks < groups, parts > 1, parts == FULL_CLUSTER
-    yield "several tiles", call.width > 16_384
+    yield "several tiles", call.width > 16_384, call.width > 65_536
     yield "tensors", *call.dtypes
     yield "edges", call.offset > 0, call.width % 8 > 0
     yield "rounding", call.options.get("rounding")

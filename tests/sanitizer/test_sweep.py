@@ -15,6 +15,5 @@ def test_each_call_is_one_operator_that_writes_finite_values():
     for call in filter(is_smallest, sweep()):
         with OperatorCalls() as seen:
             outputs = launch(call, torch.device("cpu"))
-        # The survey tells the calls apart by counting kernels. The first only imposes the plan.
-        assert len(seen.calls) == 2, call
+        assert len(seen.calls) == 2, call  # The first only imposes the plan.
         assert outputs and all(output.float().isfinite().all() for output in outputs), call
