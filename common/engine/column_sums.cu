@@ -4,15 +4,17 @@ namespace normkern {
 namespace {
 
 constexpr int kRun = 4;  // Columns that a thread loads at once.
-constexpr int kRuns = kWarp / kRun;
-constexpr int kMostShares = kMaxThreads / kRuns;
+constexpr int kFewestRuns = kWarp / kRun;
+// Smaller ones start too slowly to keep up with a few very wide rows.
+constexpr int kSmallestBlock = 256;
 
-// A block takes a warp's width of columns, and each threadIdx.y a share of the rows.
+// Each threadIdx.x takes a run of columns, and each threadIdx.y a share of the rows.
 __global__ void __launch_bounds__(kMaxThreads)
     add_partial_sums(ColumnTotal first, ColumnTotal second, int rows, int width) {
-  __shared__ Vector<kRun> of_shares[kMostShares][kRuns];
+  __shared__ Vector<kRun> of_shares[kMaxThreads];
   const ColumnTotal total = blockIdx.y == 0 ? first : second;
-  const int start = blockIdx.x * kWarp;
+  const int columns = blockDim.x * kRun, start = blockIdx.x * columns;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -25,14 +27,15 @@ __global__ void __launch_bounds__(kMaxThreads)
       sums = map(Add{}, sums, bit_cast<Floats<kRun>>(run));
     }
   }
-  of_shares[threadIdx.y][threadIdx.x] = bit_cast<Vector<kRun>>(sums);
+  of_shares[thread] = bit_cast<Vector<kRun>>(sums);
   __syncthreads();
 
-  if (const int own = threadIdx.y * kRuns + threadIdx.x; own < min(kWarp, width - start)) {
-    const float sum = down_column(reinterpret_cast<float*>(of_shares) + own, kWarp, blockDim.y);
+  if (thread < min(columns, width - start)) {
+    const float sum =
+        down_column(reinterpret_cast<float*>(of_shares) + thread, columns, blockDim.y);
     with_type(total.result.dtype, [&](auto type) {
       using T = decltype(type);
-      reinterpret_cast<T*>(total.result.data)[start + own] = T(sum);
+      reinterpret_cast<T*>(total.result.data)[start + thread] = T(sum);
     });
   }
 }
@@ -44,10 +47,11 @@ void finish_column_sums(const ColumnTotal& first, const ColumnTotal& second, int
   const int count = static_cast<bool>(first.result) + static_cast<bool>(second.result);
   if (count == 0) return;
   const int width = launch.shape.width;
-  // Whole warps, whose threads each have about four loads to issue together.
-  const int shares = std::min(round_up(ceil_div(rows, 4), kWarp / kRuns), kMostShares);
-  launch.kernel(add_partial_sums, dim3(ceil_div(width, kWarp), count), dim3(kRuns, shares), 1, 0,
-                first.result ? first : second, second, rows, width);
+  // Each thread has about four loads to issue together, and each column has a thread.
+  const int shares = std::min(round_up(ceil_div(rows, 4), kRun), kMaxThreads / kFewestRuns);
+  const int runs = round_up(ceil_div(kSmallestBlock, shares), kFewestRuns);
+  launch.kernel(add_partial_sums, dim3(ceil_div(width, runs * kRun), count), dim3(runs, shares), 1,
+                0, first.result ? first : second, second, rows, width);
 }
 
 }  // namespace normkern
