@@ -57,15 +57,21 @@ struct ModulateBackward : ProgramDefaults {
 void modulate_backward(const ModulationBackwardArgs& args, const Shape& shape, Stream stream) {
   const bool aligned = all_aligned(args.modulation.scale, args.grad, args.input, args.grad_input,
                                    args.scale_sums, args.addend_sums);
-  const Launcher launch{shape, {shape.rows, shape.width}, aligned, stream};
+  const bool by_token = args.stripes == args.tokens;
+  // Only then do the blocks pass along the inputs in order.
+  const LargeInputs inputs = by_token ? LargeInputs{args.grad, args.input} : LargeInputs{};
+  const Launcher launch{shape, {shape.rows, shape.width}, aligned, stream, inputs};
   const ModulateBackward<Any> untyped{{}, args};
   with_type(args.grad.dtype,
             [&](auto type) {
               using T = decltype(type);
               if (!holds<T>(args.input) || !holds<T>(args.grad_input)) return false;
-              return args.stripes == args.tokens
-                         ? launch.aligned_rows<Flexible<1>>(ModulateBackward<T, 1>{{}, args})
-                         : launch.aligned_rows<Flexible<1>>(ModulateBackward<T>{{}, args});
+              if (by_token) {
+                return launch.aligned_rows<Flexible<1>>(ModulateBackward<T, 1>{{}, args});
+              }
+              const ModulateBackward<T> striped{{}, args};
+              return launch.aligned_rows<Flexible<1>>(striped) ||
+                     launch.ragged_rows<Flexible<1>>(striped);
             }) ||
       launch.aligned_rows<Flexible<1>>(untyped) || launch.ragged_rows<Flexible<1>>(untyped);
 }

@@ -14,8 +14,12 @@ from . import formulas
 
 Gradients = tuple[Optional[Tensor], ...]
 
-# More would leave a GPU short of work. Fewer would make the sums a large share of the traffic.
-_TOKENS_IN_STRIPE = 32
+# Short stripes make the sums a large share of the traffic. Long ones leave a GPU short of work,
+# unless the tensor has this many elements for each token of a stripe.
+_ELEMENTS_AT_ONCE = 2**19
+# PyTorch adds up a column's stripes with few threads, so many are slow however narrow they are.
+_MANY_STRIPES = 1024
+_SHORTEST_STRIPE, _LONGEST_STRIPE = 4, 32
 
 
 class Wanted(NamedTuple):
@@ -48,7 +52,7 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
 
     *leading, tokens, width = grad.shape if grad.dim() > 1 else (1, *grad.shape)
     by_token = any(_varies_by_token(t.shape) for t in (scale, *sums) if t is not None)
-    stripes = tokens if by_token else -(-tokens // _TOKENS_IN_STRIPE)
+    stripes = tokens if by_token else -(-tokens // _stripe_length(grad.numel(), tokens))
     striped = (*leading, stripes, width)
 
     def by_sample(tensor: Tensor, rows: int) -> Tensor:
@@ -70,6 +74,11 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
     )
     of_input = for_input and of_input.reshape(grad.shape)
     return of_input, of_scale, grad if passes_through else of_addend
+
+
+def _stripe_length(elements: int, tokens: int) -> Any:
+    length = torch.sym_max(elements // _ELEMENTS_AT_ONCE, tokens // _MANY_STRIPES)
+    return torch.sym_min(torch.sym_max(length, _SHORTEST_STRIPE), _LONGEST_STRIPE)
 
 
 def _varies_by_token(shape: Sequence[int]) -> bool:
