@@ -18,7 +18,7 @@ inline LargeInputs large_inputs(const ActivationArgs& args) {
 
 inline Launcher launcher_for(const ActivationArgs& args, const Destination& to, const Shape& shape,
                              Stream stream) {
-  Launcher launch = launcher_for(to, shape, /*op_reduces=*/false, large_inputs(args),
+  Launcher launch = launcher_for(to, shape, /*op_reductions=*/0, large_inputs(args),
                                  all_aligned(args.gate, args.up), stream);
   // The exact GELU takes several times the instructions of the others.
   launch.work.saturates_dram &= args.gating.activation != Activation::kGelu;

@@ -14,6 +14,8 @@ namespace normkern {
 
 enum class DType : int { kFloat16, kBFloat16, kFloat32 };
 
+NORMKERN_ANYWHERE int bytes_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 constexpr int kLeadingDims = 3;
 
 // What all operands of one call have in common.
@@ -41,7 +43,7 @@ struct Operand {
 
   NORMKERN_ANYWHERE bool shared() const { return (stride | jumps[0] | jumps[1]) == 0; }
 
-  NORMKERN_ANYWHERE int element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+  NORMKERN_ANYWHERE int element_bytes() const { return bytes_of(dtype); }
   int row_bytes() const { return width * element_bytes(); }
 
   // Whether each row follows the last in memory.
@@ -70,10 +72,14 @@ bool all_aligned(const Operands&... operands) {
 struct Stream {
   int device = 0;
   void* handle = nullptr;
-};
+  std::function<void*(int64_t bytes)> allocate;
 
-// Lends `count` floats of device memory until the call's kernels have run.
-using Workspace = std::function<float*(int64_t count)>;
+  // Device memory that lasts until the call's kernels have run.
+  template <class Item>
+  Item* borrow(int64_t count) const {
+    return static_cast<Item*>(allocate(count * sizeof(Item)));
+  }
+};
 
 template <class Int>
 NORMKERN_ANYWHERE constexpr Int ceil_div(Int value, int divisor) {

@@ -114,21 +114,21 @@ struct StaticFp8Store {
 };
 
 // The launch of an op that writes to `to`, which adds its padding and its own needs.
-inline Launcher launcher_for(const Destination& to, const Shape& shape, bool op_reduces,
+inline Launcher launcher_for(const Destination& to, const Shape& shape, int op_reductions,
                              const LargeInputs& inputs, bool inputs_aligned, Stream stream) {
-  Workload work{shape.rows, shape.width, op_reduces};
+  Workload work{shape.rows, shape.width, op_reductions};
   work.writes_fp32 = to.plain && to.plain.dtype == DType::kFloat32;
   bool aligned = inputs_aligned && to.plain.aligned();
   if (const auto& encoding = to.encoding) {
     work.rows = encoding->padded_rows;
     if (encoding->swizzled) work.width = round_up(shape.width, kTileScales * encoding->group_width);
-    work.reduces |= encoding->scales_by_row();
+    work.reductions += encoding->scales_by_row();
     work.group_width = encoding->group_width;
     aligned &= reinterpret_cast<uintptr_t>(encoding->data) % sizeof(Chunk<E4M3>) == 0;
   }
   const bool four_bits = to.encoding && to.encoding->four_bits();
   Launcher launch{shape, work, aligned, stream, inputs};
-  launch.work.saturates_dram = !work.reduces && !four_bits && launch.is_aligned();
+  launch.work.saturates_dram = work.reductions == 0 && !four_bits && launch.is_aligned();
   return launch;
 }
 

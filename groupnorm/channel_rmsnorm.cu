@@ -136,7 +136,7 @@ float root_of(int width) { return std::sqrt(static_cast<double>(width)); }
 void channel_rmsnorm(const NormArgs& args, const ChannelOptions& options, const Operand& out,
                      const Shape& shape, Stream stream) {
   Workload work{shape.rows, shape.width};
-  work.reduces = true;
+  work.reductions = 1;
   const bool aligned = all_aligned(args.input, args.weight, args.bias, out);
   const Launcher launch{shape, work, aligned, stream, {args.input}};
   const auto program = [&](auto type, auto parameter) {

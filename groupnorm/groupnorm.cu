@@ -74,12 +74,11 @@ struct Normalize {
 
 }  // namespace
 
-void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, const Workspace& workspace,
-               Stream stream) {
+void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, Stream stream) {
   if (groupnorm_in_rows(args, eps, out, stream)) return;
   const Pass<SumTiles> sums(args, {});
   const Pass<Normalize> results(args, {out});
-  Sums* const partials = borrow<Sums>(workspace, sums.grid().partials(args.shape));
+  Sums* const partials = stream.borrow<Sums>(sums.grid().partials(args.shape));
   const int64_t group_partials = int64_t{args.group_channels()} * sums.grid().tiles;
   sums.run({partials}, stream);
   find_totals(args.all_groups(), group_partials,

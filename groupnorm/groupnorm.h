@@ -34,11 +34,11 @@ struct GroupNormGradients {
 
 // These two write `moments`, and `out` may be the input. The second is the part of the first that
 // reads its input once, and returns false if it cannot.
-void groupnorm(const GroupNormArgs&, float eps, const Planes& out, const Workspace&, Stream);
+void groupnorm(const GroupNormArgs&, float eps, const Planes& out, Stream);
 bool groupnorm_in_rows(const GroupNormArgs&, float eps, const Planes& out, Stream);
 
 void groupnorm_backward(const GroupNormArgs&, const Planes& grad, const GroupNormGradients&,
-                        const Workspace&, Stream);
+                        Stream);
 
 struct ChannelOptions {
   bool silu;

@@ -117,11 +117,10 @@ struct OfParameters {
 }  // namespace
 
 void groupnorm_backward(const GroupNormArgs& args, const Planes& grad,
-                        const GroupNormGradients& found, const Workspace& workspace,
-                        Stream stream) {
+                        const GroupNormGradients& found, Stream stream) {
   const Pass<SumGradients> sums(args, {grad});
   const TileGrid& grid = sums.grid();
-  Sums* const partials = borrow<Sums>(workspace, grid.partials(args.shape));
+  Sums* const partials = stream.borrow<Sums>(grid.partials(args.shape));
   sums.run({grad, partials}, stream);
   if (found.weight || found.bias) {
     const OfParameters job{partials,     grid.by_tiles, grid.tiles, args.shape.channels,
@@ -129,7 +128,7 @@ void groupnorm_backward(const GroupNormArgs& args, const Planes& grad,
     find_totals(args.shape.channels, args.shape.outer[0] * grid.tiles, job, stream);
   }
   if (!found.input.data) return;
-  Means* const means = borrow<Means>(workspace, args.all_groups());
+  Means* const means = stream.borrow<Means>(args.all_groups());
   const int64_t group_partials = int64_t{args.group_channels()} * grid.tiles;
   const FindMeans job{partials,    args.weight,           grid.by_tiles,           group_partials,
                       args.groups, args.group_channels(), 1.0 / args.group_size(), means};

@@ -61,7 +61,7 @@ bool groupnorm_in_rows(const GroupNormArgs& args, float eps, const Planes& out, 
   const Operand from = as_rows(args.input), to = as_rows(out);
   const Shape shape{args.all_groups(), from.width, {static_cast<uint32_t>(args.groups)}};
   Workload work{shape.rows, shape.width};
-  work.reduces = true;
+  work.reductions = MeanAndVariance::kReductions;
   const Launcher launch{shape, work, all_aligned(from, to), stream, {from}};
   return with_type(from.dtype, [&](auto type) {
     using T = decltype(type);

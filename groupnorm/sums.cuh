@@ -17,11 +17,6 @@ struct alignas(16) Sums {
   }
 };
 
-template <class Item>
-Item* borrow(const Workspace& workspace, int64_t count) {
-  return reinterpret_cast<Item*>(workspace(count * (sizeof(Item) / sizeof(float))));
-}
-
 // Over each aligned run of `lanes` lanes.
 NORMKERN_DEVICE Sums over_lanes(Sums sums, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2) {

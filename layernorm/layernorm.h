@@ -9,6 +9,6 @@ void layernorm(const NormArgs&, const Destination&, const Shape&, Stream);
 void layernorm_columns(const NormArgs&, const Columns&, Stream);
 void layernorm_quant(const NormArgs&, const Destination&, const Shape&, Stream);
 
-void layernorm_backward(const NormBackwardArgs&, const Shape&, const Workspace&, Stream);
+void layernorm_backward(const NormBackwardArgs&, const Shape&, Stream);
 
 }  // namespace normkern

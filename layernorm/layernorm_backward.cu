@@ -4,9 +4,8 @@
 
 namespace normkern {
 
-void layernorm_backward(const NormBackwardArgs& args, const Shape& shape,
-                        const Workspace& workspace, Stream stream) {
-  run_norm_backward<MeanAndVariance, kResidual>(args, shape, workspace, stream);
+void layernorm_backward(const NormBackwardArgs& args, const Shape& shape, Stream stream) {
+  BackwardCall<MeanAndVariance, kResidual>(args, shape, stream).run();
 }
 
 }  // namespace normkern

@@ -14,6 +14,7 @@ namespace normkern {
 
 struct MeanAndVariance {
   static constexpr bool kUsuallyBiased = true;
+  static constexpr int kReductions = 2;
 
   float mean;
   float remainder;  // What rounding the mean to fp32 left out.

@@ -34,32 +34,30 @@ struct ModulatingStore {
 };
 
 template <class Statistics>
-void run(const NormCall& call, const Modulation& how) {
+void run(const NormArgs& args, const Modulation& how, const Destination& to, const Shape& shape,
+         Stream stream) {
+  const NormCall call{Statistics::kReductions, args, to, shape, stream};
   const auto pipeline = [&](auto norm, auto type) {
-    return Pipeline(norm, ModulatingStore<decltype(type)>{call.to.plain, how});
+    return Pipeline(norm, ModulatingStore<decltype(type)>{to.plain, how});
   };
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
     const auto attempt = [&](auto norm) {
-      return norm.accepts(call.args) &&
-             call.launch.aligned_rows<Flexible<2, 80>>(pipeline(norm, type));
+      return norm.accepts(args) && call.launch.aligned_rows<Flexible<2, 80>>(pipeline(norm, type));
     };
     return holds<T>(how.scale) && holds<T>(how.addend) && all_aligned(how.scale, how.addend) &&
-           (attempt(Norm<Statistics, T, T, T, kUsual<Statistics>>{call.args}) ||
-            attempt(Norm<Statistics, T, T, T, kUngated>{call.args}));
+           (attempt(Norm<Statistics, T, T, T, kUsual<Statistics>>{args}) ||
+            attempt(Norm<Statistics, T, T, T, kUngated>{args}));
   };
   try_typed(BFloat{}) || try_typed(Half{}) ||
-      call.launch.streamed_rows(
-          pipeline(Norm<Statistics, Any, Any, Any, kUngated>{call.args}, Any{}));
+      call.launch.streamed_rows(pipeline(Norm<Statistics, Any, Any, Any, kUngated>{args}, Any{}));
 }
 
 }  // namespace
 
 void modulated_norm(const NormArgs& args, bool centered, const Modulation& how, const Operand& out,
                     const Shape& shape, Stream stream) {
-  const Destination to{out};
-  const NormCall call(args, to, shape, stream);
-  centered ? run<MeanAndVariance>(call, how) : run<RootMeanSquare>(call, how);
+  (centered ? run<MeanAndVariance> : run<RootMeanSquare>)(args, how, {out}, shape, stream);
 }
 
 }  // namespace normkern

@@ -19,7 +19,7 @@ struct Identity {
 void quantize(const Operand& input, const Destination& to, const Shape& shape, Stream stream) {
   run_producer<Identity>(
       input, input.dtype, to,
-      launcher_for(to, shape, /*op_reduces=*/false, {input}, input.aligned(), stream));
+      launcher_for(to, shape, /*op_reductions=*/0, {input}, input.aligned(), stream));
 }
 
 }  // namespace normkern

@@ -5,7 +5,7 @@
 namespace normkern {
 
 void gated_rmsnorm(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
-  const NormCall call{args, to, shape, stream};
+  const NormCall call{RootMeanSquare::kReductions, args, to, shape, stream};
   const auto try_typed = [&](auto type) {
     using T = decltype(type);
     using Uniform = Norm<RootMeanSquare, T, T, T, kGate>;

@@ -4,9 +4,8 @@
 
 namespace normkern {
 
-void gated_rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape,
-                            const Workspace& workspace, Stream stream) {
-  run_norm_backward<RootMeanSquare, kGate>(args, shape, workspace, stream);
+void gated_rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, Stream stream) {
+  BackwardCall<RootMeanSquare, kGate>(args, shape, stream).run();
 }
 
 }  // namespace normkern

@@ -10,7 +10,7 @@ void rmsnorm_columns(const NormArgs&, const Columns&, Stream);
 void rmsnorm_quant(const NormArgs&, const Destination&, const Shape&, Stream);
 void gated_rmsnorm(const NormArgs&, const Destination&, const Shape&, Stream);
 
-void rmsnorm_backward(const NormBackwardArgs&, const Shape&, const Workspace&, Stream);
-void gated_rmsnorm_backward(const NormBackwardArgs&, const Shape&, const Workspace&, Stream);
+void rmsnorm_backward(const NormBackwardArgs&, const Shape&, Stream);
+void gated_rmsnorm_backward(const NormBackwardArgs&, const Shape&, Stream);
 
 }  // namespace normkern

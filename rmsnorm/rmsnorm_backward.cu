@@ -4,9 +4,8 @@
 
 namespace normkern {
 
-void rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace,
-                      Stream stream) {
-  run_norm_backward<RootMeanSquare, kResidual>(args, shape, workspace, stream);
+void rmsnorm_backward(const NormBackwardArgs& args, const Shape& shape, Stream stream) {
+  BackwardCall<RootMeanSquare, kResidual>(args, shape, stream).run();
 }
 
 }  // namespace normkern

@@ -8,6 +8,7 @@ namespace normkern {
 
 struct RootMeanSquare {
   static constexpr bool kUsuallyBiased = false;
+  static constexpr int kReductions = 1;
 
   float variance;  // With eps.
   float rstd;

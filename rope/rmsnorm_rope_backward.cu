@@ -41,12 +41,12 @@ struct TurnedBack {
 }  // namespace
 
 void rmsnorm_rope_backward(const NormBackwardArgs& norm, const RopeArgs& args, const Shape& shape,
-                           const Workspace& workspace, Stream stream) {
+                           Stream stream) {
   Workload work{shape.rows, shape.width};
   work.persistent = true;
   const bool aligned = all_aligned(norm.rows, norm.grad, norm.weight, norm.grad_rows);
   const Launcher launch = staging_launcher(shape, work, aligned, stream, {norm.rows, norm.grad});
-  ParameterSums sums{workspace, shape.width, {{}, norm.grad_weight}, {}};
+  ParameterSums sums{stream, shape.width, {{}, norm.grad_weight}, {}};
   const auto program = [&](auto turn) {
     using Turn = decltype(turn);
     using T = typename Turn::Element;

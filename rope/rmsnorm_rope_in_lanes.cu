@@ -95,7 +95,7 @@ bool rmsnorm_rope_in_lanes(const NormArgs& norm, const RopeArgs& args, const Ope
     return joined && norm.weight.shared() && of_each_head(norm, *joined, stream);
   }
   Workload work{shape.rows, shape.width};
-  work.reduces = true;
+  work.reductions = 1;
   const Launcher launch{shape, work, all_aligned(norm.input, out), stream, {norm.input}};
   return with_lane_rotation(args, norm.input, [&](auto turn) {
     return launch.aligned_rows<Warps<1>, Warps<4>>(

@@ -28,7 +28,6 @@ void rope(const RopeArgs&, const Operand& input, const Operand& out, const Shape
 bool rmsnorm_rope_in_lanes(const NormArgs&, const RopeArgs&, const Operand& out, const Shape&,
                            Stream);
 void rmsnorm_rope(const NormArgs&, const RopeArgs&, const Operand& out, const Shape&, Stream);
-void rmsnorm_rope_backward(const NormBackwardArgs&, const RopeArgs&, const Shape&, const Workspace&,
-                           Stream);
+void rmsnorm_rope_backward(const NormBackwardArgs&, const RopeArgs&, const Shape&, Stream);
 
 }  // namespace normkern

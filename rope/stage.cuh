@@ -29,7 +29,7 @@ struct Stage {
 // A team's shared memory belongs to one block, so its row cannot be spread over a cluster.
 inline Launcher staging_launcher(const Shape& shape, Workload work, bool aligned, Stream stream,
                                  const LargeInputs& inputs) {
-  work.reduces = true;
+  work.reductions = 1;
   Launcher launch{shape, work, aligned, stream, inputs};
   launch.device.cluster_blocks = 1;
   return launch;

@@ -1,7 +1,7 @@
 // Sums down the columns, for the gradients of weights and biases.
 //
-// Each block of a persistent launch adds up its own rows and writes one row of partial sums. A
-// second kernel adds those. The order is fixed, so the results repeat bit for bit.
+// Each block of a persistent launch adds up its own rows, and writes its columns of one row of
+// partial sums. A second kernel adds those. The order is fixed, so the results repeat bit for bit.
 #pragma once
 
 #include "common/engine/launch.cuh"
@@ -11,11 +11,6 @@ namespace normkern {
 // Rows of fp32, each padded to whole chunks. Null if nobody wants the sums.
 struct PartialSums {
   float* data = nullptr;
-
-  // Streamed teams add straight to memory, so each has a row. Others share their block's.
-  static int rows(const Plan& plan) {
-    return plan.row_groups * (plan.streamed ? plan.rows_per_block : 1);
-  }
 
   static NORMKERN_ANYWHERE int64_t floats(int64_t rows, int width) {
     return rows * round_up(width, kChunk);
@@ -37,34 +32,23 @@ class ColumnSums {
   static constexpr int kStagingBytes = RowType::kSlots * sizeof(Values);
 
   NORMKERN_DEVICE ColumnSums(RowType& row, PartialSums partial) : row_(row) {
-    const int64_t own = RowType::kStreamed ? row.index() : row.group();
-    span_ = {reinterpret_cast<char*>(partial.data + PartialSums::floats(own, row.width())),
+    static_assert(!RowType::kStreamed, "the sums stay in registers");
+    span_ = {reinterpret_cast<char*>(partial.data + PartialSums::floats(row.group(), row.width())),
              partial.data ? round_up(row.width(), kChunk) : 0};
-    if (RowType::kStreamed && wanted()) {
-      row.sweep([&] { row.each([&](Slot slot) { save(slot, Values{}); }); });
-    }
   }
 
-  // `step` takes a slot of the current tile and its sums so far, and returns the new ones.
+  // `step` takes a slot and its sums so far, and returns the new ones.
   template <class Step>
   NORMKERN_DEVICE void add(Step step) {
     if (!wanted() || !row_.exists()) return;
-    row_.each([&](Slot slot) {
-      if constexpr (RowType::kStreamed) {
-        save(slot, step(slot, unpack(Aligned::load<float>(span_, slot))));
-      } else {
-        sums_[slot.index] = step(slot, sums_[slot.index]);
-      }
-    });
+    row_.each([&](Slot slot) { sums_[slot.index] = step(slot, sums_[slot.index]); });
   }
 
   // Every thread of the block must call this.
   NORMKERN_DEVICE void finish() {
-    if constexpr (!RowType::kStreamed) {
-      if (!wanted()) return;
-      if (blockDim.y > 1) return save_over_teams();
-      row_.each([&](Slot slot) { save(slot, sums_[slot.index]); });
-    }
+    if (!wanted()) return;
+    if (blockDim.y > 1) return save_over_teams();
+    row_.each([&](Slot slot) { save(slot, sums_[slot.index]); });
   }
 
  private:

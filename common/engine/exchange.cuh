@@ -109,32 +109,4 @@ class Exchange {
   unsigned round_ = 0;
 };
 
-// Continues the tree over tiles that arrive one at a time. It works like a binary counter: a level
-// holds a total while that bit of the count is set.
-template <class Totals, class Combine>
-class TileTree {
- public:
-  NORMKERN_DEVICE void add(Totals totals) {
-    int level = 0;
-    for (; count_ >> level & 1; ++level) totals = map(Combine{}, waiting_[level], totals);
-    waiting_[level] = totals;
-    ++count_;
-  }
-
-  NORMKERN_DEVICE Totals total() const {
-    Totals totals{};
-    for (int level = 0; count_ >> level != 0; ++level) {
-      if (count_ >> level & 1) totals = map(Combine{}, waiting_[level], totals);
-    }
-    return totals;
-  }
-
- private:
-  static constexpr int kLevels = 18;
-  static_assert(kMaxWidth / (kWarp * kChunk) < 1 << kLevels);
-
-  Totals waiting_[kLevels];
-  int count_ = 0;
-};
-
 }  // namespace normkern

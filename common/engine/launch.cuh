@@ -27,7 +27,8 @@ NORMKERN_ANYWHERE constexpr int register_limit(bool sm_12x) {
 
 template <class RowType, class Program>
 __global__ void __maxnreg__((register_limit<RowType, Program>(kIsSm12x)))
-    row_kernel(const __grid_constant__ Grid grid, const __grid_constant__ Program program) {
+    row_kernel(const __grid_constant__ typename RowType::GridType grid,
+               const __grid_constant__ Program program) {
   RowType row(grid);
   row.look_ahead();
   // Opening finds addresses and reads no memory, so it overlaps the previous kernel. Most tensors
@@ -76,21 +77,43 @@ struct Launcher {
 
   bool is_aligned() const { return aligned && shape.width % kChunk == 0; }
 
-  template <class... Choices, class Program>
-  bool aligned_rows(Program program) const {
-    return is_aligned() && resident<Aligned, Choices...>(program);
+  template <class Access>
+  bool allows() const {
+    return std::is_same_v<Access, Ragged> || is_aligned();
+  }
+
+  // Each row stays in registers.
+  template <class Access, class... Choices, class Program>
+  bool resident(Program program) const {
+    if (!allows<Access>()) return false;
+    const std::optional<Plan> plan =
+        plan_resident(work, {tiling_of<Row<Access, Choices>, Program>()...}, device);
+    int index = 0;
+    return plan && ((plan->choice == index++ && run<Row<Access, Choices>>(program, *plan)) || ...);
+  }
+
+  // Each row is read once for each pass, and so may have any width.
+  template <class Access, class Tiles, class Program>
+  bool streamed(Program program) const {
+    using Streamed = Row<Access, Tiles, true>;
+    return allows<Access>() &&
+           run<Streamed>(program, plan_streamed(work, tiling_of<Streamed, Program>(), device));
   }
 
   template <class... Choices, class Program>
-  bool ragged_rows(Program program) const {
+  bool aligned_rows(const Program& program) const {
+    return resident<Aligned, Choices...>(program);
+  }
+
+  template <class... Choices, class Program>
+  bool ragged_rows(const Program& program) const {
     return resident<Ragged, Choices...>(program);
   }
 
+  // The last resort. It holds little, and needs many warps to cover its waits.
   template <class Program>
-  bool streamed_rows(Program program) const {
-    // It holds little, and needs many warps to cover its waits.
-    using Streamed = Row<Ragged, Flexible<1, std::min(Program::kRegisters, 128), 128>, true>;
-    return run<Streamed>(program, plan_streamed(work, tiling_of<Streamed, Program>(), device));
+  bool streamed_rows(const Program& program) const {
+    return streamed<Ragged, Flexible<1, Program::kRegisters, 128>>(program);
   }
 
   // Whether the work is better suited to one of `Choices` than to `Rival`.
@@ -129,14 +152,6 @@ struct Launcher {
     return {RowType::kTeam, RowType::kSlots, std::min(threads, RowType::Access::kThreads), threads};
   }
 
-  template <class Access, class... Choices, class Program>
-  bool resident(Program& program) const {
-    const std::optional<Plan> plan =
-        plan_resident(work, {tiling_of<Row<Access, Choices>, Program>()...}, device);
-    int index = 0;
-    return plan && ((plan->choice == index++ && run<Row<Access, Choices>>(program, *plan)) || ...);
-  }
-
   template <class RowType, class Program>
   bool run(Program& program, const Plan& plan) const {
     const int64_t blocks = plan.row_groups * plan.blocks_per_row;
@@ -145,9 +160,19 @@ struct Launcher {
     const int shared_bytes = plan.threads * plan.rows_per_block *
                              std::max(RowType::Access::template kStagingBytes<RowType::kSlots>,
                                       Program::template kStagingBytes<RowType>);
+    const auto launch = [&](const typename RowType::GridType& grid) {
+      kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
+             plan.clustered ? plan.blocks_per_row : 1, shared_bytes, grid, program);
+    };
     const Grid grid(shape, work, plan, Lookahead(inputs, shape.rows, work, plan, device));
-    kernel(row_kernel<RowType, Program>, dim3(blocks), dim3(plan.threads, plan.rows_per_block),
-           plan.clustered ? plan.blocks_per_row : 1, shared_bytes, grid, program);
+    if constexpr (RowType::kStreamed) {
+      const int relays = plan.blocks_per_row > 1 ? work.reductions : 0;
+      StreamedGrid streamed(grid, plan);
+      if (relays > 0) streamed.posts = stream.borrow<Post>(relays * blocks);
+      for (; streamed.launch <= relays; ++streamed.launch) launch(streamed);
+    } else {
+      launch(grid);
+    }
     return true;
   }
 };

@@ -30,11 +30,20 @@ bool has_few_rows(const Workload& work, const DeviceLimits& device) {
   return !work.persistent && chunks <= int64_t{device.multiprocessors} * kMaxThreads;
 }
 
+// Each persistent block writes a row of partial sums, which costs as much as a row of the input.
+// So if all rows run at once, the teams of a multiprocessor share one block where they can.
+int teams_in_one_pass(const Workload& work, int team, Tiling tiling, const DeviceLimits& device) {
+  if (!work.persistent || team < kWarp || team > kMaxSharedTeamWarps * kWarp) return 1;
+  const int64_t teams = ceil_div(work.rows, device.multiprocessors);
+  return teams <= std::min(kMaxWarpTeams, tiling.max_threads / team) ? teams : 1;
+}
+
 int rows_per_block(const Workload& work, int team, Tiling tiling, const DeviceLimits& device) {
   const bool sparse = work.rows * team <= int64_t{device.multiprocessors} * kTinyBlock;
   // Fewer blocks write fewer partial sums, but small ones fill a roomier multiprocessor better.
   const bool alone = work.persistent && tiling.resident_threads == kMediumBlock;
-  return std::max((sparse ? kTinyBlock : alone ? kMediumBlock : kSmallBlock) / team, 1);
+  const int block = sparse ? kTinyBlock : alone ? kMediumBlock : kSmallBlock;
+  return std::max({block / team, teams_in_one_pass(work, team, tiling, device), 1});
 }
 
 // How many blocks, or clusters of them, the device runs at once.
@@ -62,8 +71,8 @@ Plan with_row_groups(Plan plan, const Workload& work, Tiling tiling, const Devic
 std::optional<Plan> split(const Workload& work, int team, int threads, int max_threads,
                           const DeviceLimits& device) {
   Plan plan;
-  plan.clustered = work.reduces;
-  plan.threads = work.reduces
+  plan.clustered = work.reductions > 0;
+  plan.threads = plan.clustered
                      ? std::max(threads, next_power_of_two(ceil_div(team, device.cluster_blocks)))
                      : round_up(ceil_div(team, ceil_div(team, threads)), kWarp);
   plan.blocks_per_row = ceil_div(team, plan.threads);
@@ -88,13 +97,13 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
 
   // A block that has a multiprocessor to itself leaves it idle at every barrier.
   const int shareable = std::min(kLargeBlock, tiling.resident_threads / 2);
-  int whole_up_to = work.reduces ? shareable : kMediumBlock, part = kMediumBlock;
+  int whole_up_to = work.reductions ? shareable : kMediumBlock, part = kMediumBlock;
   if (work.persistent) {
     whole_up_to = max_threads;
     if (wastes_medium_blocks(team, tiling)) part = kSmallBlock;
   } else if (work.writes_fp32 ||
              (has_few_rows(work, device) && 2 * work.rows <= device.multiprocessors)) {
-    whole_up_to = work.reduces ? kMediumBlock : kSmallBlock;
+    whole_up_to = work.reductions ? kMediumBlock : kSmallBlock;
     part = kSmallBlock;
   }
   if (team > whole_up_to) {
@@ -127,6 +136,19 @@ double cost(const Workload& work, int slots, const Plan& plan, const DeviceLimit
          (slots + ((work.little_arithmetic || at_once) && team <= kMediumBlock ? 0 : kOverhead));
 }
 
+// Into how many parts, at most, to cut a streamed row, so that a few rows fill the GPU.
+int streamed_parts(const Workload& work, const Plan& plan, Tiling tiling,
+                   const DeviceLimits& device) {
+  // A block walks this many columns in about the time of the launches that a cut row adds.
+  constexpr int kShortWalk = 1 << 16;
+  // With fewer waves of blocks than this, a last one that is not full leaves much of the GPU idle.
+  constexpr int kWaves = 4;
+  const int64_t wave = int64_t{device.multiprocessors} * (tiling.resident_threads / plan.threads);
+  if (work.width <= kShortWalk || work.rows >= kWaves / 2 * wave) return 1;
+  // Each thread fetches the totals of one part.
+  return std::min<int64_t>(ceil_div(kWaves * wave, work.rows), plan.threads);
+}
+
 }  // namespace
 
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
@@ -150,14 +172,19 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
 Plan plan_streamed(const Workload& work, Tiling tiling, const DeviceLimits& device) {
   Plan plan;
   plan.streamed = true;
-  const int needed = threads_needed(work, 1);
-  plan.threads = std::min(next_power_of_two(needed), tiling.max_threads);
+  const int fewest = tiling.team == Team::kWarps ? kWarp : 1;
+  const int needed = std::max(threads_needed(work, tiling.slots), fewest);
+  plan.threads = std::min({next_power_of_two(needed), kLargeBlock, tiling.max_threads});
   // With rows to spare, a shorter tile leaves fewer threads idle at the end of the row.
   while (!has_few_rows(work, device) && plan.threads > kWarp &&
          round_up(needed, plan.threads) > needed + needed / 4) {
     plan.threads /= 2;
   }
+  const int tiles = ceil_div(needed, plan.threads);
   plan.rows_per_block = rows_per_block(work, plan.threads, tiling, device);
+  plan.tiles_per_block =
+      next_power_of_two(ceil_div(tiles, streamed_parts(work, plan, tiling, device)));
+  plan.blocks_per_row = ceil_div(tiles, plan.tiles_per_block);
   return with_row_groups(plan, work, tiling, device);
 }
 

@@ -31,7 +31,7 @@ struct DeviceLimits {
 struct Workload {
   int64_t rows = 0;
   int width = 0;
-  bool reduces = false;            // Whether a row's threads must meet.
+  int reductions = 0;              // How many times, at most, a row's threads must meet.
   int group_width = 1;             // Columns that share a scale, and so must lie in one warp.
   bool little_arithmetic = false;  // Whether there is no more of it than in a plain RMSNorm.
   bool writes_fp32 = false;        // Each such store fills half of its sectors, and takes longer.
@@ -61,6 +61,7 @@ struct Plan {
   int blocks_per_row = 1;
   bool clustered = false;
   bool streamed = false;
+  int tiles_per_block = 1;   // Of a streamed row. A power of two.
   bool warms_up = false;     // Whether to spend instructions before the wait to save time after it.
   int64_t rows_at_once = 0;  // About as many as the device holds.
   int64_t row_groups = 0;    // The grid has `row_groups * blocks_per_row` blocks.
@@ -71,7 +72,7 @@ struct Plan {
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
                                   const DeviceLimits& device);
 
-// A plan for rows of any width, in which one team walks along a row once for each pass.
+// A plan for rows of any width, in which each team walks along its part once for each pass.
 Plan plan_streamed(const Workload& work, Tiling tiling, const DeviceLimits& device);
 
 // The blocks from `first_row` on have L2 fetch what lies `rows` ahead of their own.

@@ -1,9 +1,10 @@
 // Sums and maxima over a row, delivered to every thread of its team.
 //
 // Every sum is the same tree: chunks are added in neighbouring pairs, then those sums in
-// neighbouring pairs, and so on, with zeros past the row's end. Lanes, slots, warps, blocks and
-// tiles are successive levels of that tree, each a power of two wide, so no launch shape can change
-// a bit of the result. This file has the levels within a warp, and exchange.cuh the rest.
+// neighbouring pairs, and so on, with zeros past the row's end. Lanes, slots, warps, tiles and
+// blocks are successive levels of that tree, each a power of two wide, so no launch shape can
+// change a bit of the result. This file has the levels within a warp. The rest are in exchange.cuh
+// and streaming.cuh.
 #pragma once
 
 #include "common/engine/grid.cuh"

@@ -4,10 +4,11 @@
 // from an operand, `hold` keeps one in registers, and `sum`, `largest` and `write` consume one.
 //
 // A streamed row is not kept. `sweep` moves the team along it one tile at a time, `hold` does
-// nothing, and so each pass reads again. Any other row is a single tile.
+// nothing, and so each pass reads again. Any other row is a single tile. A program that may be
+// streamed writes only within `sweep` or as the leader: streaming.cuh says why.
 #pragma once
 
-#include "common/engine/exchange.cuh"
+#include "common/engine/streaming.cuh"
 #include "common/engine/untyped.cuh"
 
 namespace normkern {
@@ -27,13 +28,15 @@ class Row {
   static constexpr int kSm12xRegisters = Tiles::kSm12xRegisters;
   static constexpr Team kTeam = Tiles::kTeam;
   static constexpr bool kStreamed = kIsStreamed;
+  using GridType = std::conditional_t<kStreamed, StreamedGrid, Grid>;
 
-  explicit NORMKERN_DEVICE Row(const Grid& grid)
+  explicit NORMKERN_DEVICE Row(const GridType& grid)
       : grid_(grid),
         group_(kTeam == Team::kLanes ? blockIdx.x : grid.by_blocks_per_row.divide(blockIdx.x)),
         part_(kTeam == Team::kLanes ? 0 : blockIdx.x - group_ * grid.blocks_per_row),
-        first_column_(((part_ * blockDim.x + threadIdx.x - team_lane()) * kSlots + team_lane()) *
-                      kChunk),
+        first_column_(
+            ((first_tile() * blockDim.x + threadIdx.x - team_lane()) * kSlots + team_lane()) *
+            kChunk),
         exchange_(grid, part_),
         block_index_(int64_t{group_} * blockDim.y),
         index_(block_index_ + threadIdx.y) {}
@@ -53,7 +56,7 @@ class Row {
   NORMKERN_DEVICE bool block_has_rows() const { return block_index_ < grid_.rows; }
 
   // True in one thread of the team, in the first tile.
-  NORMKERN_DEVICE bool is_leader() const { return first_column_ == 0; }
+  NORMKERN_DEVICE bool is_leader() const { return first_column_ == 0 && is_due(); }
 
   // In a persistent launch: which set of rows the block works on, and the step to its next ones.
   NORMKERN_DEVICE int group() const { return group_; }
@@ -69,6 +72,7 @@ class Row {
   template <class T>
   NORMKERN_DEVICE auto read(const Operand& operand) const {
     return [where = span(operand), dtype = operand.dtype](Slot slot) {
+      if constexpr (kStreamed) prefetch_next_tile(where, slot, dtype);
       if constexpr (std::is_same_v<T, Any>) {
         return Untyped(Access{}, where, slot, dtype);
       } else {
@@ -145,9 +149,12 @@ class Row {
   template <class Function>
   NORMKERN_DEVICE void sweep(Function function) {
     if constexpr (kStreamed) {
+      if (!is_due()) return;
       const int first = first_column_;
+      const int left = grid_.covered_width - first_tile() * tile_width();
+      const int length = min(grid_.tiles_per_block * tile_width(), left);
 #pragma unroll 1
-      for (int start = 0; start < grid_.covered_width; start += blockDim.x * kSlots * kChunk) {
+      for (int start = 0; start < length; start += tile_width()) {
         first_column_ = start + first;
         function();
       }
@@ -214,6 +221,25 @@ class Row {
   }
 
  private:
+  static NORMKERN_DEVICE int tile_width() { return blockDim.x * kSlots * kChunk; }
+
+  // Of the block, counted along the row.
+  NORMKERN_DEVICE unsigned first_tile() const {
+    if constexpr (kStreamed) return part_ * grid_.tiles_per_block;
+    return part_;
+  }
+
+  NORMKERN_DEVICE bool is_due() const {
+    if constexpr (kStreamed) return relay_.is_due(grid_);
+    return true;
+  }
+
+  // A streamed row uses each chunk as soon as it is loaded, and would wait for DRAM every time.
+  static NORMKERN_DEVICE void prefetch_next_tile(Span where, Slot slot, DType dtype) {
+    const int column = slot.column + tile_width();
+    if (column < where.width) prefetch_to_l2(where.data + column * bytes_of(dtype));
+  }
+
   NORMKERN_DEVICE void move_to(int64_t block_index) {
     block_index_ = block_index;
     index_ = block_index + threadIdx.y;
@@ -229,17 +255,18 @@ class Row {
     if constexpr (kStreamed) {
       TileTree<decltype(of_tile()), Combine> tree;
       sweep([&] { tree.add(of_tile()); });
-      return tree.total();
+      return relay_.join(grid_, part_, tree.total(), Combine{}, exchange_);
     } else {
       return of_tile();
     }
   }
 
-  const Grid& grid_;
+  const GridType& grid_;
   const unsigned group_;
   const unsigned part_;
   int first_column_;
   Exchange<kTeam> exchange_;
+  Relay relay_;
   int64_t block_index_;  // Of its first row. Kept apart, so that ptxas sees uniform branches.
   int64_t index_;
   uint32_t periods_[kLeadingDims - 1] = {};  // How many of each lie before this row.

@@ -9,15 +9,16 @@ namespace normkern {
 
 // Where the sums for weight and bias gather. The host sizes it once the plan is known.
 struct ParameterSums {
-  const Workspace& workspace;
+  const Stream& stream;
   int width;
   ColumnTotal weight, bias;
   int rows = 0;
 
   void allocate(const Plan& plan) {
-    rows = PartialSums::rows(plan);
+    rows = plan.row_groups;
     for (ColumnTotal* total : {&weight, &bias}) {
-      if (total->result) total->partial.data = workspace(PartialSums::floats(rows, width));
+      if (total->result)
+        total->partial.data = stream.borrow<float>(PartialSums::floats(rows, width));
     }
   }
 };
@@ -42,7 +43,8 @@ template <class Statistics, class T, class Grad, unsigned kFeatures,
 struct NormBackward {
   // With four slots, the sums and the next row need all the registers that a thread can have.
   static constexpr int kRegisters = 255;
-  static constexpr int kSm12xRegisters = 0;
+  static constexpr int kSm12xRegisters =
+      std::is_same_v<T, Any> && Statistics::kUsuallyBiased ? 255 : 0;
 
   template <class Row>
   static constexpr int kStagingBytes = ColumnSums<Row>::kStagingBytes;
@@ -51,6 +53,7 @@ struct NormBackward {
   ParameterSums* sums_on_host = nullptr;
   PartialSums weight_partial = {}, bias_partial = {};
   Incoming incoming = {};
+  const typename Statistics::Gradient* measured = nullptr;  // For each row, with kMeasured.
 
   static bool accepts(const NormBackwardArgs& args) {
     const bool reads_bias = args.grad_bias || (args.gate && args.bias);
@@ -104,12 +107,17 @@ struct NormBackward {
 
   template <class Row, class Function>
   NORMKERN_DEVICE void each_row(Row& row, Function function) const {
-    if constexpr (std::is_same_v<T, Any> || kIsSm12x) {
-      // Untyped chunks take twice the registers, which are better spent on more warps. On sm_12x a
-      // second row would spill, and a multiprocessor has less than half the bandwidth to use up.
-      for (; row.block_has_rows(); row.advance()) {
+    if constexpr (!std::is_same_v<typename Row::Access, Aligned> || kFeatures & kMeasured ||
+                  kIsSm12x) {
+      // Ragged rows are bound by their instructions, and measured ones have no barrier, so
+      // registers are better spent on more warps. On sm_12x a second row would spill, and a
+      // multiprocessor has less than half the bandwidth to use up.
+      auto w = weights(row);
+      while (row.block_has_rows()) {
         row.look_ahead();
-        function(load(row), weights(row));
+        function(load(row), w);
+        row.advance();
+        if (!args.weight.shared()) w = weights(row);
       }
     } else {
       // There are too few warps to cover the latency of DRAM by taking turns. So each loads its
@@ -129,6 +137,15 @@ struct NormBackward {
     }
   }
 
+  template <class Row, class Rows, class Grads>
+  NORMKERN_DEVICE auto measure(Row& row, const Rows& x, const Grads& g) const {
+    if constexpr (kFeatures & kMeasured) {
+      return measured[row.index()];
+    } else {
+      return Statistics::Gradient::measure(row, x, g, args.options.eps);
+    }
+  }
+
   template <class Row, class Loaded, class Weights, class Sums>
   NORMKERN_DEVICE void differentiate(Row& row, const Loaded& in, const Weights& w,
                                      Sums& weight_sums, Sums& bias_sums) const {
@@ -145,39 +162,35 @@ struct NormBackward {
     const auto x = row.hold([&](Slot slot) {
       return gate_before ? unpack(in.rows(slot)) * factor(slot) : unpack(in.rows(slot));
     });
-    const auto of_affine = row.hold([&](Slot slot) {
+    const auto g = row.hold([&](Slot slot) {
       return gate_after ? unpack(grad(slot)) * factor(slot) : unpack(grad(slot));
     });
-    const auto gradient = Statistics::Gradient::measure(
-        row, x, [&](Slot slot) { return of_affine(slot) * w(slot); }, options.eps);
+    const auto gradient = measure(row, x, [&](Slot slot) { return g(slot) * w(slot); });
 
-    row.sweep([&] {
-      const auto g = row.this_tile(of_affine);
-      const auto n = row.this_tile([&](Slot s) { return gradient.statistics.normalized(x(s)); });
-      weight_sums.add([&](Slot s, const Values& sums) { return multiply_add(g(s), n(s), sums); });
-      bias_sums.add([&](Slot s, const Values& sums) { return sums + g(s); });
+    const auto n = row.hold([&](Slot s) { return gradient.statistics.normalized(x(s)); });
+    weight_sums.add([&](Slot s, const Values& sums) { return multiply_add(g(s), n(s), sums); });
+    bias_sums.add([&](Slot s, const Values& sums) { return sums + g(s); });
 
-      // Adding zero stops the compiler from keeping the products from `measure` in registers.
-      auto of_rows =
-          row.this_tile([&](Slot s) { return gradient(multiply_add(g(s), w(s), Values{}), n(s)); });
-      if (kFeatures & kGate && args.grad_gate) {
-        const auto bias = row.template read<Any>(args.bias);
-        row.template writer<T>(args.grad_gate)([&](Slot s) {
-          const Values b = kFeatures & kBias ? unpack(bias(s)) : Values{};
-          const Values of_factor = gate_before ? of_rows(s) * unpack(in.rows(s))
-                                               : unpack(grad(s)) * multiply_add(n(s), w(s), b);
-          return of_factor * gate_slope(unpack(in.gate(s)), options);
-        });
-      }
-      if (gate_before) of_rows = row.this_tile([&](Slot s) { return of_rows(s) * factor(s); });
-      if (kFeatures & kResidual && args.grad_summed) {
-        of_rows = row.this_tile([&](Slot s) { return of_rows(s) + unpack(grad_summed(s)); });
-      }
-      row.template writer<T>(args.grad_rows)(of_rows);
-      if (kFeatures & kResidual && args.grad_copy) {
-        row.template writer<Grad>(args.grad_copy)(of_rows);
-      }
-    });
+    // Adding zero stops the compiler from keeping the products from `measure` in registers.
+    auto of_rows =
+        row.hold([&](Slot s) { return gradient(multiply_add(g(s), w(s), Values{}), n(s)); });
+    if (kFeatures & kGate && args.grad_gate) {
+      const auto bias = row.template read<Any>(args.bias);
+      row.template writer<T>(args.grad_gate)([&](Slot s) {
+        const Values b = kFeatures & kBias ? unpack(bias(s)) : Values{};
+        const Values of_factor = gate_before ? of_rows(s) * unpack(in.rows(s))
+                                             : unpack(grad(s)) * multiply_add(n(s), w(s), b);
+        return of_factor * gate_slope(unpack(in.gate(s)), options);
+      });
+    }
+    if (gate_before) of_rows = row.hold([&](Slot s) { return of_rows(s) * factor(s); });
+    if (kFeatures & kResidual && args.grad_summed) {
+      of_rows = row.hold([&](Slot s) { return of_rows(s) + unpack(grad_summed(s)); });
+    }
+    row.template writer<T>(args.grad_rows)(of_rows);
+    if (kFeatures & kResidual && args.grad_copy) {
+      row.template writer<Grad>(args.grad_copy)(of_rows);
+    }
   }
 };
 

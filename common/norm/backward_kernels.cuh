@@ -2,59 +2,102 @@
 #pragma once
 
 #include "common/norm/backward.cuh"
+#include "common/norm/measure.cuh"
 #include "common/norm/tilings.cuh"
 
 namespace normkern {
 
 // `kForm` is kResidual or kGate: no norm has both.
 template <class Statistics, Feature kForm>
-void run_norm_backward(const NormBackwardArgs& args, const Shape& shape, const Workspace& workspace,
-                       Stream stream) {
-  Workload work{shape.rows, shape.width};
-  work.reduces = work.persistent = true;
-  const bool aligned =
-      all_aligned(args.rows, args.grad, args.weight, args.bias, args.gate, args.grad_summed,
-                  args.grad_rows, args.grad_gate, args.grad_copy);
-  const LargeInputs inputs{args.rows, args.grad, kForm == kGate ? args.gate : args.grad_summed};
-  const Launcher launch{shape, work, aligned, stream, inputs};
-  ParameterSums sums{workspace, shape.width, {{}, args.grad_weight}, {{}, args.grad_bias}};
+class BackwardCall {
+ public:
+  BackwardCall(const NormBackwardArgs& args, const Shape& shape, Stream stream)
+      : args_(args),
+        launch_{shape,
+                {shape.rows, shape.width, Statistics::kReductions},
+                all_aligned(args.rows, args.grad, args.weight, args.bias, args.gate,
+                            args.grad_summed, args.grad_rows, args.grad_gate, args.grad_copy),
+                stream,
+                {args.rows, args.grad, kForm == kGate ? args.gate : args.grad_summed}},
+        sums_{launch_.stream, shape.width, {{}, args.grad_weight}, {{}, args.grad_bias}} {
+    launch_.work.persistent = true;
+  }
 
-  const auto try_kernel = [&](auto program, auto... tilings) {
-    program.args = args;
-    program.sums_on_host = &sums;
-    return program.accepts(args) && launch.aligned_rows<decltype(tilings)...>(program);
-  };
-  constexpr unsigned kAll = kUsual<Statistics> | kForm;
-  const auto try_two_slots = [&](auto rows, auto grad) {
-    using T = decltype(rows);
-    constexpr bool kLean = kForm != kGate && (kIs16Bit<T> || Statistics::kUsuallyBiased);
-    return try_kernel(NormBackward<Statistics, T, decltype(grad), kAll>{},
-                      std::conditional_t<kLean, BackwardLean, BackwardRoomy>{});
-  };
-  const auto try_typed = [&](auto type) {
-    using T = decltype(type);
-    if constexpr (kForm == kResidual && kIs16Bit<T>) {
+  void run() {
+    const DType narrower =
+        args_.rows.dtype == DType::kFloat32 ? args_.grad.dtype : args_.rows.dtype;
+    with_type(narrower, [&](auto type) { return typed<decltype(type)>(); }) ||
+        ragged<Any, kBias | kForm>();
+    finish_column_sums(sums_.weight, sums_.bias, sums_.rows, launch_);
+  }
+
+ private:
+  static constexpr unsigned kAll = kUsual<Statistics> | kForm;
+  using General = std::conditional_t<kForm == kGate, BackwardGated, BackwardGeneral<Statistics>>;
+
+  template <class T>
+  bool typed() {
+    if constexpr (kForm == kGate) {
+      return two_slots<T, T>();
+    } else {
+      return aligned_at_once<T>() || in_two_steps<Aligned, T, kAll>() ||
+             ragged<T, kUsual<Statistics>>();
+    }
+  }
+
+  template <class T>
+  bool aligned_at_once() {
+    if constexpr (kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
-      constexpr unsigned kBiasOrResidual = Statistics::kUsuallyBiased ? kBias : kResidual;
-      if (try_kernel(NormBackward<Statistics, T, T, kBiasOrResidual>{}, BackwardNarrow{},
-                     BackwardWide{}))
+      constexpr unsigned kEither = Statistics::kUsuallyBiased ? kBias : kResidual;
+      if (!has_few_short_rows() && at_once<Aligned, T, T, kEither, BackwardNarrow, BackwardWide>())
         return true;
       // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
-      if (try_two_slots(float{}, T{}) || try_two_slots(T{}, float{})) return true;
+      if (two_slots<float, T>() || two_slots<T, float>()) return true;
     }
-    if constexpr (kAll != kResidual || !kIs16Bit<T>) {
-      if (try_two_slots(T{}, T{})) return true;
-    }
-    return false;
-  };
-  const DType narrower = args.rows.dtype == DType::kFloat32 ? args.grad.dtype : args.rows.dtype;
-  const NormBackward<Statistics, Any, Any, kBias | kForm> general{args, &sums};
-  using GeneralTiles =
-      std::conditional_t<kForm == kGate, BackwardGated, BackwardGeneral<Statistics>>;
-  with_type(narrower, try_typed) || launch.ragged_rows<GeneralTiles>(general) ||
-      launch.streamed_rows(general);
+    return two_slots<T, T>();
+  }
 
-  finish_column_sums(sums.weight, sums.bias, sums.rows, launch);
-}
+  // The time is then that of one thread, and four slots would give it twice the work of two.
+  bool has_few_short_rows() const {
+    constexpr int kFewColumns = 2048;  // For each multiprocessor.
+    const Shape& shape = launch_.shape;
+    return shape.width <= BackwardNarrow::kSlots * kWarp * kChunk &&
+           shape.rows * shape.width <= int64_t{launch_.device.multiprocessors} * kFewColumns;
+  }
+
+  template <class T, unsigned kFeatures>
+  bool ragged() {
+    return at_once<Ragged, T, T, kFeatures, General>() || in_two_steps<Ragged, T, kFeatures>();
+  }
+
+  template <class T, class Grad>
+  bool two_slots() {
+    constexpr bool kLean = kForm != kGate && (kIs16Bit<T> || Statistics::kUsuallyBiased);
+    using Tiles = std::conditional_t<kLean, BackwardLean, BackwardRoomy>;
+    return at_once<Aligned, T, Grad, kAll, Tiles>();
+  }
+
+  template <class Access, class T, class Grad, unsigned kFeatures, class... Choices>
+  bool at_once() {
+    const NormBackward<Statistics, T, Grad, kFeatures> program{args_, &sums_};
+    return program.accepts(args_) && launch_.resident<Access, Choices...>(program);
+  }
+
+  // For rows that are too wide to keep. Once a row is measured its blocks need not meet, so any
+  // number of them can share it.
+  template <class Access, class T, unsigned kFeatures>
+  bool in_two_steps() {
+    NormBackward<Statistics, T, T, kFeatures | kMeasured> program{args_, &sums_};
+    if (!program.accepts(args_) || !launch_.allows<Access>()) return false;
+    program.measured = measure_rows<Statistics, kForm>(args_, launch_);
+    launch_.work.reductions = 0;
+    return launch_.resident<Access, General>(program);
+  }
+
+  const NormBackwardArgs& args_;
+  Launcher launch_;
+  ParameterSums sums_;
+};
 
 }  // namespace normkern

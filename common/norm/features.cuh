@@ -15,6 +15,8 @@ enum Feature : unsigned {
   kRmsOutput = 16,
   // A second, branch-free copy of the formula for the default options. It rules out `out_dtype`.
   kShortcut = 32,
+  // In the backward pass: an earlier launch has measured the rows. It is not checked for.
+  kMeasured = 64,
 };
 
 template <class Statistics>

@@ -15,10 +15,11 @@ struct NormCall {
   const Destination& to;
   Launcher launch;
 
-  NormCall(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream)
+  NormCall(int reductions, const NormArgs& args, const Destination& to, const Shape& shape,
+           Stream stream)
       : args(args),
         to(to),
-        launch(launcher_for(to, shape, /*op_reduces=*/true, {args.input, args.residual, args.gate},
+        launch(launcher_for(to, shape, reductions, {args.input, args.residual, args.gate},
                             all_aligned(args.input, args.weight, args.bias, args.residual,
                                         args.summed, args.input_scale, args.gate),
                             stream)) {}
@@ -31,6 +32,11 @@ struct NormCall {
   template <class Op, class Store, class... Choices>
   bool ragged() const {
     return accepts<Op, Store>() && launch.ragged_rows<Choices...>(pipeline<Op, Store>());
+  }
+
+  template <class Op, class Store, class Tiles>
+  bool streamed() const {
+    return accepts<Op, Store>() && launch.streamed<Aligned, Tiles>(pipeline<Op, Store>());
   }
 
   template <class Op, class Store>
@@ -67,6 +73,7 @@ bool try_plain_norm(const NormCall& call) {
   constexpr bool kBiased = Statistics::kUsuallyBiased;
   constexpr unsigned kBare = kUsual<Statistics> | (kIs16Bit<T> ? kShortcut : 0);
   using Bare = Norm<Statistics, T, T, T, kBare>;
+  using Streamed = Norm<Statistics, T, T, T, kUsual<Statistics>>;
   using Promoted = Norm<Statistics, T, T, float, kBare>;
   using Added = Norm<Statistics, T, T, T, kUsual<Statistics> | kResidual>;
   using Mixed = Norm<Statistics, T, T, Any, kUngated>;
@@ -74,8 +81,11 @@ bool try_plain_norm(const NormCall& call) {
   if constexpr (kIs16Bit<T>) {
     using ForRaggedRows = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
     const bool narrow = call.launch.shape.width <= 16 * kChunk;
-    return call.aligned<Bare, Store, Narrow, NarrowInThirds, Medium<Statistics>,
-                        Wide<Statistics>>() ||
+    // Beyond this a LayerNorm's blocks cannot share multiprocessors, and reading twice is faster.
+    const bool kept = !kBiased || call.launch.shape.width <= 65536;
+    return (kept && call.aligned<Bare, Store, Narrow, NarrowInThirds, Medium<Statistics>,
+                                 Wide<Statistics>>()) ||
+           call.streamed<Streamed, Store, Endless<T>>() ||
            (narrow && call.ragged<ForRaggedRows, Store, RaggedNarrow<Statistics>>()) ||
            call.ragged<ForRaggedRows, Store, RaggedMedium, RaggedWide<Statistics>>() ||
            call.aligned<Promoted, Store, AnyWidth, WidePromoted<Statistics>>() ||
@@ -86,7 +96,7 @@ bool try_plain_norm(const NormCall& call) {
            call.ragged<Mixed, Store, AnyWidthRoomy>();
   } else {
     return call.aligned<Bare, Store, Fp32Narrow, Fp32Wide>() ||
-           call.ragged<Bare, Store, AnyWidth>() ||
+           call.streamed<Streamed, Store, Endless<T>>() || call.ragged<Bare, Store, AnyWidth>() ||
            call.aligned<Mixed, PlainStore<Any>, AnyWidthRoomy>();
   }
 }

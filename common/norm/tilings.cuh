@@ -65,6 +65,10 @@ template <class Statistics, class Parameter>
 using QuantizedWide =
     Either<Statistics, Warps<4, kIs16Bit<Parameter> ? 56 : 40, 64>, Warps<4, 72, 96>>;
 
+// Aligned rows that are too wide to keep. A tile's sum takes a barrier, so the tiles are long.
+template <class T>
+using Endless = Warps<kFullSlots<T>, 64, 128>;
+
 // The backward pass, which holds the sums for weight and bias throughout.
 
 // Four slots take every register that a thread can have.
@@ -74,7 +78,7 @@ using BackwardWide = Warps<4, 255>;
 using BackwardLean = Flexible<2, 168>;
 // A gate would spill there, and RMSNorm of fp32 rows has too little arithmetic to gain.
 using BackwardRoomy = Flexible<2, 255>;
-// For any dtypes and alignment. It does not load ahead, and so needs more warps.
+// For ragged rows and those that are measured first. It does not load ahead, and needs more warps.
 template <class Statistics>
 using BackwardGeneral = Either<Statistics, Flexible<2, 128>, Flexible<2, 128, 168>>;
 // With two slots, a gate would spill here too.

@@ -46,7 +46,7 @@ uint64_t follow(const Operand& input, int64_t rows, const Workload& work) {
 
 // How many passes of the grid the backward pass of a 16-bit norm fetches ahead.
 double passes_ahead(int width) {
-  Workload work{100000, width, true};
+  Workload work{100000, width, 1};
   work.persistent = true;
   const Plan plan = plan_resident(work, {{Team::kLanes, 4, 256, 256}}, h100()).value();
   const Lead lead = plan_lead(work, plan, 4 * width, h100()).value();
@@ -67,7 +67,7 @@ int main() {
       for (bool persistent : {false, true}) {
         const int64_t rows = bytes / (2 * width) + 1;
         // As a format pads them, so that the last blocks have no input.
-        Workload work{round_up(rows, 128), width, true};
+        Workload work{round_up(rows, 128), width, 1};
         work.persistent = persistent;
         Operand input{reinterpret_cast<char*>(kStart), width, DType::kBFloat16, 2 * width};
         ++(follow(input, rows, work) > 0 ? ahead : idle);

@@ -31,7 +31,7 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
                 work.width, tiling.slots);
   };
   const int block = plan.threads * plan.rows_per_block;
-  const int64_t part = int64_t{plan.threads} * tiling.slots * kChunk;
+  const int64_t part = int64_t{plan.threads} * tiling.slots * kChunk * plan.tiles_per_block;
   const bool whole_warps = plan.threads % kWarp == 0;
 
   require(block <= tiling.max_threads, "a block fits its registers");
@@ -41,8 +41,7 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
           "lanes are one warp at most");
   require(tiling.team != Team::kWarps || whole_warps, "warps are whole");
   require(plan.threads * kChunk >= work.group_width, "a group lies in one slot of one warp");
-  require(plan.streamed ? is_power_of_two(plan.threads) : part * plan.blocks_per_row >= work.width,
-          "every column has a thread");
+  require(part * plan.blocks_per_row >= work.width, "every column has a thread");
   require(part * (plan.blocks_per_row - 1) < work.width, "every block has a column");
   require(
       work.persistent ? plan.row_groups >= 1 : plan.row_groups * plan.rows_per_block >= work.rows,
@@ -52,13 +51,23 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
               plan.row_groups * plan.blocks_per_row <= sharing * device.multiprocessors,
           "persistent blocks all run at once");
 
-  require(plan.clustered == (work.reduces && plan.blocks_per_row > 1), "a row's blocks can meet");
+  require(plan.clustered == (work.reductions > 0 && !plan.streamed && plan.blocks_per_row > 1),
+          "a row's blocks can meet");
   if (plan.clustered) {
     require(plan.blocks_per_row <= device.cluster_blocks, "the device has such a cluster");
     require(is_power_of_two(plan.threads) && plan.threads > kWarp, "a block is a whole subtree");
     require(!work.persistent ||
                 plan.row_groups <= sharing * device.resident_clusters[plan.blocks_per_row],
             "persistent clusters all run at once");
+  }
+  if (plan.streamed) {
+    require(is_power_of_two(part), "a tile and a block are whole subtrees");
+    require(plan.blocks_per_row == 1 || (plan.rows_per_block == 1 && whole_warps),
+            "a row that is cut has its blocks to itself");
+    require(plan.blocks_per_row <= plan.threads, "each block's totals have a thread");
+    require(work.width < 1 << 20 ||
+                work.rows * plan.blocks_per_row >= std::min(device.multiprocessors, 48),
+            "a few long rows fill the GPU");
   }
   if (plan.rows_per_block > 1 && (plan.threads > kWarp || tiling.team == Team::kWarps)) {
     require(plan.rows_per_block <= kMaxWarpTeams && plan.threads <= kMaxSharedTeamWarps * kWarp,
@@ -68,12 +77,12 @@ void check(const Workload& work, const Tiling& tiling, const Plan& plan,
 
 std::vector<Workload> workloads() {
   std::vector<Workload> all;
-  for (int64_t rows : {1LL, 33LL, 4096LL, 1LL << 33}) {
+  for (int64_t rows : {1LL, 33LL, 410LL, 4096LL, 1LL << 33}) {
     for (int width : widths()) {
       for (int traits = 0; traits < 32; ++traits) {
         Workload work{rows, width};
         work.persistent = traits & 1;
-        work.reduces = traits & 3;
+        work.reductions = traits >> 1 & 1;
         work.little_arithmetic = traits & 4;
         work.writes_fp32 = traits & 8;
         work.group_width = traits & 16 ? 128 : 1;
@@ -111,11 +120,14 @@ int main(int, char** argv) {
         check(work, tiling, *plan, device);
         ++(plan->clustered ? clustered : whole);
       } else if (tiling.team != Team::kLanes) {
-        if (!work.reduces) std::printf("no plan for width %d without a reduction\n", work.width);
-        const Tiling streaming{Team::kFlexible, 1, 512, work.persistent ? 512 : kMaxThreads};
-        check(work, streaming, plan_streamed(work, streaming, device), device);
-        ++streamed;
+        if (work.reductions == 0)
+          std::printf("no plan for width %d without a reduction\n", work.width);
       }
+    }
+    if (work.persistent) continue;
+    for (const Tiling& tiling : {Tiling{Team::kFlexible, 1, 512}, {Team::kWarps, 4, 512, 512}}) {
+      check(work, tiling, plan_streamed(work, tiling, device), device);
+      ++streamed;
     }
   }
   std::printf("%ld %ld %ld\n", whole, clustered, streamed);

@@ -21,6 +21,7 @@ from .cases import (
     each,
     map_tensors,
     shape_for,
+    shapes_of_one_pass,
     tensors_of,
 )
 from .compare import assert_accurate, assert_identical, named
@@ -64,6 +65,12 @@ def test_gradients_are_accurate_under_every_plan(name, device, plans):
         for plan, found in results.items():
             assert_accurate(found, eager, exact, f"width {width}, {plan}")
             assert_identical(of_rows(case, found), default, f"width {width}, {plan}")
+
+
+@each("case", {"layernorm": LAYERNORM, "fp32": ADD_RMSNORM.but(FP32), "gated": GATED_RMSNORM})
+def test_rows_that_all_run_at_once(case, cuda):
+    for shape in shapes_of_one_pass(cuda):
+        assert_right_gradients(case, *prepare(case, shape, cuda), str(shape))
 
 
 @each("case", {"rmsnorm": RMSNORM, "add_rmsnorm": ADD_RMSNORM, "gated_rmsnorm": GATED_RMSNORM})

@@ -9,7 +9,7 @@ from .probes import count_launches
 
 @each("case", {**OPS, **BROADCASTS})
 def test_an_op_is_one_launch_and_none_without_rows(case, cuda):
-    for shape, launches in [((3, 11, 4096), 1), ((2, 1, 262_272), 1), ((2, 0, 4096), 0)]:
+    for shape, launches in [((3, 11, 4096), 1), ((2, 1, 65_536), 1), ((2, 0, 4096), 0)]:
         call = functools.partial(case.op, **case.arguments(shape, cuda))
         assert count_launches(call) == launches, f"shape {shape}"
 

@@ -8,7 +8,18 @@ import torch
 import normkern as nk
 from normkern.ops.rope.fused import MAX_WIDTH
 
-from .cases import BF16, DTYPES, FP16, FP32, PER_HEAD, PER_TOKEN, SHARED, each, randn
+from .cases import (
+    BF16,
+    DTYPES,
+    FP16,
+    FP32,
+    PER_HEAD,
+    PER_TOKEN,
+    SHARED,
+    each,
+    randn,
+    shapes_of_one_pass,
+)
 from .compare import assert_identical
 from .glue import (
     ACROSS_HEADS,
@@ -95,6 +106,12 @@ def test_gradients(names, dtype, case, device, plans):
         arguments = case.but(dtype, **options).arguments(shape, device)
         for plan in plans() if device.type == "cuda" else ["the CPU has no plans"]:
             assert_within_bounds(nk.rmsnorm_rope, arguments, names, f"{shape}, {plan}")
+
+
+def test_gradients_of_rows_that_all_run_at_once(cuda):
+    for shape in shapes_of_one_pass(cuda):
+        arguments = RMSNORM_ROPE.arguments(shape, cuda)
+        assert_within_bounds(nk.rmsnorm_rope, arguments, ["input", "weight"], str(shape))
 
 
 @each("weight", {"per-head": PER_HEAD, "per-token": PER_TOKEN.of(FP32)})

@@ -89,18 +89,16 @@ class GroupInputs {
     Tensor moments = input.new_tensor({input.sizes[0], groups_, 2}, aoti_torch_dtype_float32());
     if (input.tensor->numel() == 0) torch::stable::zero_(moments);
     run(View("grad"), out, moments,
-        [&](auto& args, auto&, auto& to, auto workspace, Stream stream) {
-          groupnorm(args, eps_, to, workspace, stream);
-        });
+        [&](auto& args, auto&, auto& to, Stream stream) { groupnorm(args, eps_, to, stream); });
     return moments;
   }
 
-  // Calls `launch(args, grad, out, workspace, stream)`, unless the input is empty.
+  // Calls `launch(args, grad, out, stream)`, unless the input is empty.
   template <class Launch>
   void run(const View& grad_view, const View& out_view, const Tensor& moments,
            Launch launch) const {
     if (input.tensor->numel() == 0) return;
-    Layout(input).on_device([&](const Workspace& workspace, Stream stream) {
+    Layout(input).on_device([&](Stream stream) {
       Addressable x(input), grad(grad_view), out(out_view), w(weight), b(bias);
       GroupNormArgs args{};
       Planes of_grad, of_out;
@@ -132,7 +130,7 @@ class GroupInputs {
       args.weight = w.view.shared_row();
       args.bias = b.view.shared_row();
       args.moments = static_cast<Moments*>(moments.data_ptr());
-      launch(args, of_grad, of_out, workspace, stream);
+      launch(args, of_grad, of_out, stream);
       out.copy_back();
     });
   }
@@ -176,8 +174,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> groupnorm_gradients(
   const Operand weights = View("grad_weight", of_weight).shared_row();
   const Operand biases = View("grad_bias", of_bias).shared_row();
   in.run(grad, {"grad_input", of_input}, moments,
-         [&](auto& args, auto& incoming, auto& out, auto workspace, Stream stream) {
-           groupnorm_backward(args, incoming, {out, weights, biases}, workspace, stream);
+         [&](auto& args, auto& incoming, auto& out, Stream stream) {
+           groupnorm_backward(args, incoming, {out, weights, biases}, stream);
          });
   return {of_input, of_weight, of_bias};
 }

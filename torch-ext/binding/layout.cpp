@@ -26,15 +26,11 @@ Sizes leading_dimensions(const View& input, RowOrder order) {
 Stream Layout::current_stream(int device) {
   Stream stream{device};
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream.handle));
-  return stream;
-}
-
-// torch's allocator hands freed memory only to later work on the same stream.
-Workspace Layout::workspace() {
-  return [this](int64_t count) {
-    borrowed_.push_back(input_.new_tensor({count}, aoti_torch_dtype_float32()));
-    return static_cast<float*>(borrowed_.back().data_ptr());
+  // torch's allocator hands freed memory only to later work on the same stream.
+  stream.allocate = [this](int64_t bytes) {
+    return borrowed_.emplace_back(input_.new_tensor({bytes}, aoti_torch_dtype_uint8())).data_ptr();
   };
+  return stream;
 }
 
 Shape Layout::arrange() {

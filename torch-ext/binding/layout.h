@@ -31,25 +31,22 @@ class Layout {
     add({view, &table.rows, /*written=*/false, &table, row_rank});
   }
 
-  // Lends device memory until the call's kernels have run.
-  Workspace workspace();
-
   // Calls `launch(shape, stream)` on the input's device, unless there are no rows.
   template <class Launch>
   void run(Launch launch) {
     if (input_.rows() == 0) return;
-    on_device([&](const Workspace&, Stream stream) {
+    on_device([&](Stream stream) {
       launch(arrange(), stream);
       copy_back();
     });
   }
 
-  // Calls `launch(workspace, stream)` on the input's device, for tensors that are not rows.
+  // Calls `launch(stream)` on the input's device, for tensors that are not rows.
   template <class Launch>
   void on_device(Launch launch) {
     const int device = input_.tensor->get_device_index();
     const torch::stable::accelerator::DeviceGuard guard(device);
-    launch(workspace(), current_stream(device));
+    launch(current_stream(device));
   }
 
  private:
@@ -71,7 +68,7 @@ class Layout {
     bool written;
   };
 
-  static Stream current_stream(int device);
+  Stream current_stream(int device);
 
   void add(const Entry& entry) {
     if (entry.view) entries_.push_back(entry);

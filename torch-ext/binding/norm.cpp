@@ -107,8 +107,7 @@ NormGradients NormInputs::backward(const NormLaunchers& launchers, const View& g
   layout.write({"grad_weight", of_weight}, args.grad_weight);
   layout.write({"grad_bias", of_bias}, args.grad_bias);
   const auto launch = with_gate(gate, launchers.gated_backward, launchers.backward);
-  layout.run(
-      [&](const Shape& shape, Stream stream) { launch(args, shape, layout.workspace(), stream); });
+  layout.run([&](const Shape& shape, Stream stream) { launch(args, shape, stream); });
   return found;
 }
 

@@ -12,8 +12,7 @@ namespace normkern {
 
 using NormLauncher = void (*)(const NormArgs&, const Destination&, const Shape&, Stream);
 using ColumnLauncher = void (*)(const NormArgs&, const Columns&, Stream);
-using NormBackwardLauncher = void (*)(const NormBackwardArgs&, const Shape&, const Workspace&,
-                                      Stream);
+using NormBackwardLauncher = void (*)(const NormBackwardArgs&, const Shape&, Stream);
 
 // A norm's kernels. Those for a gate may be absent.
 struct NormLaunchers {
@@ -66,8 +65,7 @@ struct NormInputs {
     const std::optional<Columns> columns = as_columns(out);
     if (!columns) return false;
     const NormArgs args{options, input.shared_row(), weight.shared_row(), bias.shared_row()};
-    Layout(input).on_device(
-        [&](const Workspace&, Stream stream) { launch(args, *columns, stream); });
+    Layout(input).on_device([&](Stream stream) { launch(args, *columns, stream); });
     return true;
   }
 

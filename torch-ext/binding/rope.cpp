@@ -165,7 +165,7 @@ std::tuple<Tensor, OptionalTensor> fused_backward(Tensor grad_tensor, NORMKERN_F
   layout.write({"grad_weight", of_weight}, args.grad_weight);
   in.angles.bind(layout);
   layout.run([&](const Shape& shape, Stream stream) {
-    rmsnorm_rope_backward(args, in.angles.args, shape, layout.workspace(), stream);
+    rmsnorm_rope_backward(args, in.angles.args, shape, stream);
   });
   return {of_rows, of_weight};
 }
