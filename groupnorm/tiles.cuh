@@ -55,15 +55,19 @@ struct ChannelsFirst {
   static constexpr int kChannels = 1;
 
   static TileGrid grid(const GroupNormArgs& args, bool sums, bool has_vectors) {
-    constexpr int kMostPartials = 4096;  // Of one group.
-    const int lanes = next_power_of_two(std::min<int64_t>(ceil_div(args.shape.pixels, 16), kWarp));
+    constexpr int kMostPartials = 4096;      // Of one group.
+    constexpr int kLanePixels = 4 * kChunk;  // A lane computes these even if they are empty.
+    const int lanes =
+        next_power_of_two(std::min<int64_t>(ceil_div(args.shape.pixels, kLanePixels), kWarp));
+    // Short tiles get small blocks, so that a few of them still spread over the multiprocessors.
+    const int tiles_per_block = std::max(kTileThreads / kWarp, 2 * kWarp / lanes);
     const int most_tiles =
         ceil_div(sums ? kMostPartials : 4 * kMostPartials, args.group_channels());
     return {args,
-            dim3(lanes, kTileThreads / lanes),
-            kTileThreads / lanes,
+            dim3(lanes, tiles_per_block),
+            tiles_per_block,
             args.shape.channels,
-            lanes * 4 * kChunk,
+            lanes * kLanePixels,
             most_tiles,
             has_vectors};
   }
