@@ -35,7 +35,7 @@ def run(match: str, count: int) -> list[Record]:
     for family in families:
         draw = PooledDraw("cuda", family.fp32_parameters)
         for size in SIZES:
-            for case in family.cases(size, count):
+            for case in map(family.make, family.shapes(size, count)):
                 records.append({"op": family.name, "size": size, **_figures(family, case, draw)})
         torch.cuda.empty_cache()  # Every graph has left a pool of its own.
         time.sleep(SETTLING_SECONDS)

@@ -13,14 +13,17 @@ from benchmarks.formats import Format
 from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
+from benchmarks.ops.channels import GroupNorm
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
+from benchmarks.ops.modulate import ScaledAdd
 from benchmarks.ops.quantize import ActivationQuant, LayerNormQuant, Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
 from benchmarks.suites import FORMATS, FP8_ROW, NVFP4_ROW
 
 FP32 = torch.float32
 USUAL_WIDTHS, WIDE_WIDTHS = (64, 2**16), (2**16, 2**24)
+IMAGE_CHANNELS = 64
 LARGE_BYTES = 256 * 2**20
 SIZES = ("large", "large, odd", "medium", "few rows", "wide")
 
@@ -36,8 +39,8 @@ class Family:
 
     @property
     def name(self) -> str:
-        name = self.make((1, 128)).label.replace(" 1x128", "")
-        return name + " weight_fp32" * self.fp32_parameters
+        op, _shape, *options = self.make((1, 128)).label.split()
+        return " ".join([op, *options, *["weight_fp32"] * self.fp32_parameters])
 
     @property
     def step(self) -> int:
@@ -45,15 +48,16 @@ class Family:
         format: Format | None = getattr(self.make((1, 128)), "format", None)
         return (format.group or format.block or 1) if format else 1
 
-    def cases(self, size: str, count: int) -> Iterator[Case]:
+    def shapes(self, size: str, count: int) -> Iterator[tuple[int, int]]:
+        """The rows and the width of each case."""
         if size == "large, odd" and self.step > 1:
             return
         draw = random.Random(f"{self.name} {size}")
         for index in range(count):
             widths = WIDE_WIDTHS if size == "wide" else USUAL_WIDTHS
             width = _width(draw, widths, index / count, (index + 1) / count, max(self.step, 8))
-            if size == "large, odd":
-                width += 1
+            if size == "large, odd" or (size != "large" and self.step == 1 and index % 3 == 1):
+                width = min(width + 1, WIDE_WIDTHS[1] - 1)
             row_bytes = self.make((2, width)).bytes_moved - self.make((1, width)).bytes_moved
             if size == "few rows":
                 rows = round(_log_uniform(draw, 1, 32))
@@ -63,7 +67,7 @@ class Family:
                 rows = math.ceil(_log_uniform(draw, row_bytes, LARGE_BYTES) / row_bytes)
             else:
                 rows = math.ceil(LARGE_BYTES / row_bytes)
-            yield self.make((rows, width))
+            yield rows, width
 
 
 def _log_uniform(draw: random.Random, low: float, high: float) -> float:
@@ -86,6 +90,19 @@ def _backward(make: Make) -> Make:
     return lambda shape: Backward.of(make(shape))
 
 
+def _images(channels_last: bool) -> Make:
+    """A row is a sample."""
+    return lambda shape: GroupNorm(
+        (shape[0], IMAGE_CHANNELS, 1, math.ceil(shape[1] / IMAGE_CHANNELS)),
+        channels_last=channels_last,
+    )
+
+
+def _scaled_add(shape: tuple[int, int]) -> Case:
+    return ScaledAdd((1, *shape))
+
+
+_OTHERS_IN_PYTORCH = (_images(channels_last=False), _images(channels_last=True), _scaled_add)
 _NORMS: tuple[Make, ...] = (RMSNorm, AddRMSNorm, LayerNorm, AddLayerNorm, Gated)
 _PLAIN: tuple[Make, ...] = (*_NORMS, Activation)
 _PRODUCERS = (Quantize, RMSNormQuant, LayerNormQuant, ActivationQuant)
@@ -101,4 +118,6 @@ FAMILIES = (
     *(Family(_backward(make)) for make in _PLAIN),
     *(Family(_backward(partial(make, dtype=FP32))) for make in (RMSNorm, LayerNorm)),
     Family(_backward(RMSNorm), fp32_parameters=True),
+    *(Family(make) for make in _OTHERS_IN_PYTORCH),
+    *(Family(_backward(make)) for make in _OTHERS_IN_PYTORCH),
 )

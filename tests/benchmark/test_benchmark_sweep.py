@@ -13,15 +13,18 @@ def test_no_two_families_share_a_name():
 
 def test_shapes_repeat_and_suit_their_size_and_format():
     for family in FAMILIES:
-        cases = {size: list(family.cases(size, 5)) for size in SIZES}
-        assert cases["medium"] == list(family.cases("medium", 5))
-        assert all(case.width % family.step == 0 for size in SIZES for case in cases[size])
-        assert all(case.width % 2 == 1 for case in cases["large, odd"])
-        assert all(case.bytes_moved >= LARGE_BYTES for case in cases["large"])
-        assert all(1 <= case.rows <= 32 for case in cases["few rows"])
-        assert cases["large"][0].width <= 256 < 8192 < cases["large"][-1].width
-        assert 2**16 < cases["wide"][0].width < 2**22 < cases["wide"][-1].width <= 2**24
-        assert all(case.tensor_bytes <= POOL_BYTES for size in SIZES for case in cases[size])
+        shapes = {size: list(family.shapes(size, 5)) for size in SIZES}
+        widths = {size: [width for _, width in shapes[size]] for size in SIZES}
+        assert shapes["medium"] == list(family.shapes("medium", 5))
+        assert all(width % family.step == 0 for size in SIZES for width in widths[size])
+        assert all(width % 2 == 1 for width in widths["large, odd"])
+        assert {width % 2 for width in widths["wide"]} == ({0, 1} if family.step == 1 else {0})
+        assert all(family.make(shape).bytes_moved >= LARGE_BYTES for shape in shapes["large"])
+        assert all(1 <= rows <= 32 for rows, _ in shapes["few rows"])
+        assert widths["large"][0] <= 256 < 8192 < widths["large"][-1]
+        assert 2**16 < widths["wide"][0] < 2**22 < widths["wide"][-1] <= 2**24
+        cases = [family.make(shape) for size in SIZES for shape in shapes[size]]
+        assert all(case.tensor_bytes <= POOL_BYTES for case in cases)
 
 
 @pytest.fixture
