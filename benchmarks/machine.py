@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from normkern._jit import load_kernels
+from normkern._doctor import builds
 from normkern._jit.jobs import free_bytes
 
 PACKAGES = ("normkern", "triton", "flashinfer-python", "quack-kernels", "liger-kernel")
@@ -33,4 +33,4 @@ def free_memory(device: str) -> int:
 
 def build_normkern(device: str) -> None:
     """A family's first call may compile it, which takes longer than a job is allowed."""
-    load_kernels()
+    builds.load()
