@@ -57,6 +57,8 @@ def test_it_runs(example, device, monkeypatch):
         major = torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0
         if not (major >= 10 if "NVFP4" in code else major == 9):
             device = "meta"  # PyTorch has no such product here, but checks its shapes.
+    if kernels.__version__.startswith("0.16."):
+        code = code.replace('"version": 1', '"revision": "v1"')  # As the page advises offline.
     names = names_for(code, device)
     if "KernelConfig" in code and device.type == "cpu":
         pretend_gpu(names["model"], monkeypatch)
