@@ -1,4 +1,4 @@
-"""Draws whole models: how many times as fast as the stock one each variant runs, by wall time."""
+"""Draws whole models: how many times as fast as the stock one each variant runs, by kernel time."""
 
 import argparse
 import sys
@@ -35,7 +35,7 @@ BAR_WIDTH = 0.22
 
 def speedup(record: Record, variant: str) -> float | None:
     result, stock = (record.variants.get(name, Result()) for name in (variant, v.STOCK))
-    return None if is_wrong(variant, result) else ratio(stock.wall_ms, result.wall_ms)
+    return None if is_wrong(variant, result) else ratio(stock.kernel_ms, result.kernel_ms)
 
 
 def draw(records: list[Record]) -> Figure:
@@ -54,7 +54,7 @@ def draw(records: list[Record]) -> Figure:
         if variant != v.STOCK:
             axes.bar_label(bars, fmt="%.2f", fontsize=6.5)
     axes.set_xticks(range(len(records)), [WORKLOADS[each.workload] for each in records], fontsize=9)
-    axes.set_ylabel("speed over stock, by wall time")
+    axes.set_ylabel("speed over stock, by kernel time")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(VARIANTS), frameon=False)
     return figure
