@@ -5,7 +5,7 @@
 namespace normkern {
 
 void layernorm(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
-  run_plain_norm<MeanAndVariance>({MeanAndVariance::kReductions, args, to, shape, stream});
+  run_plain_norm<MeanAndVariance>(args, to, shape, stream);
 }
 
 }  // namespace normkern

@@ -6,7 +6,7 @@ namespace normkern {
 
 void layernorm_quant(const NormArgs& args, const Destination& to, const Shape& shape,
                      Stream stream) {
-  run_quantizing_norm<MeanAndVariance>({MeanAndVariance::kReductions, args, to, shape, stream});
+  run_quantizing_norm<MeanAndVariance>(args, to, shape, stream);
 }
 
 }  // namespace normkern

@@ -5,7 +5,7 @@
 namespace normkern {
 
 void rmsnorm_quant(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream) {
-  run_quantizing_norm<RootMeanSquare>({RootMeanSquare::kReductions, args, to, shape, stream});
+  run_quantizing_norm<RootMeanSquare>(args, to, shape, stream);
 }
 
 }  // namespace normkern

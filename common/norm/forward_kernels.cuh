@@ -128,15 +128,20 @@ bool try_quantizing_norm(const NormCall& call) {
 
 // The last resorts, which take any dtypes, width and alignment.
 template <class Statistics>
-void run_plain_norm(const NormCall& call) {
-  with_type(call.args.input.dtype,
+void run_plain_norm(const NormArgs& args, const Destination& to, const Shape& shape, Stream stream,
+                    bool little_arithmetic = false) {
+  NormCall call{Statistics::kReductions, args, to, shape, stream};
+  call.launch.work.little_arithmetic = little_arithmetic && call.launch.is_aligned();
+  with_type(args.input.dtype,
             [&](auto type) { return try_plain_norm<Statistics, decltype(type)>(call); }) ||
       call.anywhere<Norm<Statistics, Any, Any, Any, kUngated>, PlainStore<Any>>();
 }
 
 template <class Statistics>
-void run_quantizing_norm(const NormCall& call) {
-  with_type(call.args.input.dtype,
+void run_quantizing_norm(const NormArgs& args, const Destination& to, const Shape& shape,
+                         Stream stream) {
+  const NormCall call{Statistics::kReductions, args, to, shape, stream};
+  with_type(args.input.dtype,
             [&](auto type) { return try_quantizing_norm<Statistics, decltype(type)>(call); }) ||
       call.anywhere<Norm<Statistics, Any, Any, Any, kProducer>, QuantizingStore<Any>>();
 }
