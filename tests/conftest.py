@@ -145,7 +145,7 @@ def only_the_variant_is_imported():
 @pytest.fixture(scope="session", autouse=True)
 def suite_limits(pytestconfig):
     """The arguments of `impose_limits` that hold throughout this run."""
-    from normkern._operators.limits import impose_limits
+    from normkern._dispatch.limits import impose_limits
 
     if not pytestconfig.getoption("gb10"):
         return 0, 0, False

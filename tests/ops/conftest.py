@@ -3,7 +3,7 @@ from __future__ import annotations
 import pytest
 import torch
 
-from normkern._operators.limits import impose_limits
+from normkern._dispatch.limits import impose_limits
 
 from .cases import PLANS
 

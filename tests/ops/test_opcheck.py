@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import normkern as nk
-from normkern._operators.limits import impose_limits
+from normkern._dispatch.limits import impose_limits
 from normkern.ops.modulation.fused import modulated_norm
 
 from .backward import gradients, incoming_for

@@ -10,8 +10,8 @@ from ops.cases import ALL_FORMATS, FP32, PLANS, format_on
 from ops.compare import named
 
 import normkern as nk
-from normkern._operators.checks import FLOATS
-from normkern._operators.limits import impose_limits
+from normkern._dispatch.checks import FLOATS
+from normkern._dispatch.limits import impose_limits
 from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
 from normkern.ops.activation.options import Gating

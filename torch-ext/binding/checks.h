@@ -1,5 +1,5 @@
 // Argument checks, which raise ValueError. An absent argument passes each of them.
-// normkern/_operators/checks.py has the same rules for tensors that are not on a GPU.
+// normkern/_dispatch/checks.py has the same rules for tensors that are not on a GPU.
 #pragma once
 
 #include <functional>

@@ -11,7 +11,7 @@ namespace normkern {
 
 using Library = torch::stable::detail::StableLibrary;
 
-// Every operator has two overloads: normkern/_operators/routing.py says why.
+// Every operator has two overloads: normkern/_dispatch/routing.py says why.
 template <auto kFunction>
 void implement(Library& library, const std::string& name) {
   library.impl(name.c_str(), TORCH_BOX(kFunction));

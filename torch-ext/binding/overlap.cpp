@@ -1,5 +1,5 @@
 // Refuses writes whose result would depend on the order in which rows are processed.
-// normkern/_operators/overlap.py has the same rules for tensors that are not on a GPU.
+// normkern/_dispatch/overlap.py has the same rules for tensors that are not on a GPU.
 #include <algorithm>
 #include <utility>
 #include <vector>

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._operators import checks
+from ._dispatch import checks
 from .ops.quantize import encoding
 from .ops.quantize.buffers import Buffer
 from .ops.quantize.encoding import Packed

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ._operators.checks import choose
+from ._dispatch.checks import choose
 from ._probe.isolation import Skip, is_traced
 from ._probe.layer_rounding import rounds_stepwise
 from ._probe.rotary_calls import rotary_call

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._operators import checks
+from .._dispatch import checks
 from ..ops.activation import formulas
 from ..ops.activation.options import ACTIVATIONS, Gating
 from .isolation import MaybeDtype, Skip, Unrelated, autocast_to, can_probe, isolated

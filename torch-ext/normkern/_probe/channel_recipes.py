@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._operators.checks import FLOATS, PLAIN_TENSORS
+from .._dispatch.checks import FLOATS, PLAIN_TENSORS
 from ..ops.groupnorm import channels, formulas, groups
 from ..ops.groupnorm.options import CLAMPS, ROUNDINGS, ROUNDS_STATISTICS
 from .isolation import Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated

@@ -12,8 +12,8 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._operators import checks
-from .._operators.checks import PLAIN_TENSORS
+from .._dispatch import checks
+from .._dispatch.checks import PLAIN_TENSORS
 from ..ops import layernorm, rmsnorm
 from ..ops.norm import formulas
 from ..ops.norm.operators import check_inputs

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operators.checks import PLAIN_TENSORS
+from .._dispatch.checks import PLAIN_TENSORS
 
 # The right rounding order reproduces over 99.7% of 16-bit results, and a wrong one about 75%.
 ENOUGH = 0.98

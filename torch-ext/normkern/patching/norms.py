@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._operators.checks import PLAIN_TENSORS
+from .._dispatch.checks import PLAIN_TENSORS
 from .._probe.isolation import Skip
 from .._probe.norm_recipes import Norm
 from .._probe.norms import norm_of

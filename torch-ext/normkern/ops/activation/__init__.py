@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._operators import checks
+from ..._dispatch import checks
 from ...formats import FP8, Format
 from ...quantized import Quantized
 from . import operators

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._operators import Gradient, checks, define
-from ..._operators.overlap import check_writes
+from ..._dispatch import Gradient, checks, define
+from ..._dispatch.overlap import check_writes
 from ..quantize.buffers import Buffer
 from ..quantize.producer import Producer, Rows
 from . import formulas

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._operators.checks import choose, number
+from ..._dispatch.checks import choose, number
 
 # The numbers are those of activation/activation.h.
 ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2}

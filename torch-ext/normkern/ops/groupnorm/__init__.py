@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._operators import checks
-from ..._operators.checks import choose
+from ..._dispatch import checks
+from ..._dispatch.checks import choose
 from . import channels, groups
 from .options import ACTIVATIONS, CLAMPS, EPS_PLACES, ROUNDINGS
 

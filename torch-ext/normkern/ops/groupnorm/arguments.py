@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._operators import checks
+from ..._dispatch import checks
 
 
 def check_inputs(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._operators import Gradient, checks, define
-from ..._operators.overlap import check_writes
+from ..._dispatch import Gradient, checks, define
+from ..._dispatch.overlap import check_writes
 from . import formulas
 from .arguments import check_inputs, writes
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..._operators.checks import choose
+from ..._dispatch.checks import choose
 from . import fused, operators
 
 # Only `patch` calls `fused`. Importing it here defines its operator along with the family's others.

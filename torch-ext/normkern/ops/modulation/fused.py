@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._operators import define
+from ..._dispatch import define
 from .. import layernorm, rmsnorm
 from ..norm import options
 from ..norm.operators import check_fused, check_inputs

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ..._operators import checks, define
+from ..._dispatch import checks, define
 from . import formulas
 
 Gradients = tuple[Optional[Tensor], ...]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Optional
 import torch
 from torch import Tensor
 
-from ..._operators import define
+from ..._dispatch import define
 from . import formulas
 from .options import SCHEMA
 

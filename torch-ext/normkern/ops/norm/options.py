@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._operators.checks import FLOATS, choose
+from ..._dispatch.checks import FLOATS, choose
 
 # The bits of an operator's `flags`, which torch-ext/binding/norm.cpp reads too. Each argument of an
 # operator costs host time, so the options that are not numbers share one.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._operators import checks
+from ..._dispatch import checks
 from ...formats import Format
 from ...quantized import Quantized
 from ..quantize.buffers import Buffer

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._operators import checks
+from ..._dispatch import checks
 from ...formats import Format
 from ...quantized import Quantized
 from .buffers import Buffer

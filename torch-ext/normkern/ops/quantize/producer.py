@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ..._operators import checks, define
-from ..._operators.overlap import check_writes
+from ..._dispatch import checks, define
+from ..._dispatch.overlap import check_writes
 from ..._ops import ops
 from ...formats import Format
 from ...quantized import Quantized

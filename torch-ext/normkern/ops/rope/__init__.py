@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._operators import checks
+from ..._dispatch import checks
 from ..norm.options import ROUNDINGS
 from . import fused, operators
 from .options import pack

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._operators import Gradient, checks, define
-from ..._operators.overlap import check_writes
+from ..._dispatch import Gradient, checks, define
+from ..._dispatch.overlap import check_writes
 from ..._ops import ops
 from ..norm import formulas as norm_formulas
 from ..norm import gradients as norm_gradients

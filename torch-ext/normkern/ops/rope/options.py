@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 
 import torch
 
-from ..._operators.checks import choose
+from ..._dispatch.checks import choose
 
 # An operator's `rope_flags` are a pairing and these bits, which torch-ext/binding/rope.cpp reads.
 PAIRINGS = {"halves": 0, "adjacent": 1, "adjacent_to_halves": 2}

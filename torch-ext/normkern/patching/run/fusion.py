@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._operators.checks import PLAIN_TENSORS
+from ..._dispatch.checks import PLAIN_TENSORS
 from ..._probe.isolation import (
     MaybeDtype,
     autocast_dtype,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..._operators.checks import FLOATS
+from ..._dispatch.checks import FLOATS
 from ..._probe.activations import activation_of
 from ..._probe.dependencies import ABSENT
 from ..._probe.isolation import Skip, autocast_dtype
