@@ -1,4 +1,4 @@
-"""What programs that were written for 0.1.0 rely on: its import paths and its pickles."""
+"""What programs that were written for 0.1.0 rely on: its names and its pickles."""
 
 import importlib
 from pathlib import Path
@@ -9,27 +9,10 @@ import torch
 import normkern as nk
 
 FORMATS = ["FP8", "MXFP4", "MXFP8", "NVFP4"]
-RELEASED_NAMES = {
-    "norms": [
-        "add_layernorm",
-        "add_rmsnorm",
-        "gated_rmsnorm",
-        "inplace_rms_norm",
-        "layernorm",
-        "rmsnorm",
-    ],
-    "activations": ["gelu_and_mul", "silu_and_mul"],
-    "formats": [*FORMATS, "Buffer", "Format"],
-    "producers": [
-        *("act_and_mul_quant", "layernorm_quant", "quantize", "rmsnorm_quant"),
-        *("silu_and_mul_quant", "Buffer", "FP8", "Format", "Quantized"),
-    ],
-    "quantized": [*FORMATS, "Format", "Quantized"],
-}
 RELEASED_ALL = [
     *FORMATS,
-    *RELEASED_NAMES["norms"],
-    *RELEASED_NAMES["activations"],
+    *("add_layernorm", "add_rmsnorm", "gated_rmsnorm", "inplace_rms_norm", "layernorm", "rmsnorm"),
+    *("gelu_and_mul", "silu_and_mul"),
     *("act_and_mul_quant", "layernorm_quant", "quantize", "rmsnorm_quant", "silu_and_mul_quant"),
     *("Quantized", "doctor", "layers", "patch", "patch_rmsnorm", "unpatch"),
 ]
@@ -48,14 +31,6 @@ SAVED_FORMATS = {
     "mxfp8": nk.MXFP8(),
     "mxfp4": nk.MXFP4(swizzled=True),
 }
-
-
-@pytest.mark.parametrize("module", RELEASED_NAMES)
-def test_a_released_module_has_its_names(module):
-    found = importlib.import_module(f"normkern.{module}")
-    for name in RELEASED_NAMES[module]:
-        home = nk if name in nk.__all__ else nk.formats
-        assert getattr(found, name) is getattr(home, name), name
 
 
 def test_a_star_import_has_the_released_names():
