@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import normkern as nk
 from benchmarks.models.subject import Subject
 from normkern.quantization.recipes import recipe_for
-from normkern.quantization.selection import select
+from normkern.models.selection import select
 
 NAMES = (
     STOCK := "stock",

@@ -3,6 +3,7 @@
 from . import layers
 from ._doctor import doctor
 from .formats import FP8, MXFP4, MXFP8, NVFP4
+from .models.quantize import quantize_model
 from .ops.activation import (
     act_and_mul,
     act_and_mul_quant,
@@ -18,7 +19,6 @@ from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, 
 from .ops.rope import rmsnorm_rope, rope
 from .patching import patch, patch_rmsnorm, unpatch
 from .quantization.linear import QuantizedLinear
-from .quantization.model import quantize_model
 from .quantized import Quantized
 
 __all__ = [

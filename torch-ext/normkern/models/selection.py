@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .linear import QuantizedLinear
-from .recipes import Recipe
+from ..quantization.linear import QuantizedLinear
+from ..quantization.recipes import Recipe
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SMALLEST_MATRIX = 16  # Narrower parameters are the kernels of convolutions, or rows of scales.

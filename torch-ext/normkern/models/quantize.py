@@ -15,9 +15,9 @@ from torch import nn
 from .. import patching
 from ..formats import Format
 from ..patching.model import named_modules
-from . import trial
-from .linear import QuantizedLinear
-from .recipes import Recipe, recipe_for
+from ..quantization import trial
+from ..quantization.linear import QuantizedLinear
+from ..quantization.recipes import Recipe, recipe_for
 from .report import QuantizationReport
 from .selection import select
 

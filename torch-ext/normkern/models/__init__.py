@@ -1,0 +1,6 @@
+"""Works on whole models, and is the only layer that knows transformers and diffusers.
+
+quantize   `quantize_model`: the order of its steps, and what happens if one fails
+selection  which layers are quantised, and why the others are not
+report     what `quantize_model` returns
+"""
