@@ -13,7 +13,7 @@ from torch import nn
 
 import normkern as nk
 from normkern import patching
-from normkern.quantization import model as quantizing
+from normkern.models import quantize as quantizing
 from normkern.quantization.recipes import Recipe
 
 from .formats import IN, assert_same_state, linear, relative_error, uneven

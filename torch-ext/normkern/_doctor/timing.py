@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..norms import rmsnorm
+from ..ops.rmsnorm import rmsnorm
 
 EPS = 1e-6
 _WIDTH = 4096
