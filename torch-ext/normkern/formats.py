@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._codes import encoding
+from ._codes.buffers import Buffer
+from ._codes.encoding import Packed
 from ._dispatch import checks
-from .ops.quantize import encoding
-from .ops.quantize.buffers import Buffer
-from .ops.quantize.encoding import Packed
 
 __all__ = ["FP8", "MXFP4", "MXFP8", "NVFP4", "Buffer", "Format"]
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._codes.decoding import decode
+from ._codes.encoding import Encoding
+from ._codes.swizzle import unswizzle
 from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from .ops.quantize import elements
-from .ops.quantize.encoding import Encoding
-from .ops.quantize.swizzle import unswizzle
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +39,11 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """`data * block_scale * scale`, computed in fp32 by PyTorch."""
-        values = elements.decode(self.data)
+        values = decode(self.data)
         *leading, width = values.shape
         encoding = Encoding.unpack(*self.format._pack())
         if self.block_scale is not None:
-            scales = elements.decode(self.block_scale)
+            scales = decode(self.block_scale)
             if encoding.swizzled:
                 blocks = width // encoding.group_size
                 scales = unswizzle(scales, math.prod(leading), blocks).reshape(*leading, blocks)

@@ -5,19 +5,22 @@ Every entry is row-major and unpadded, whatever layout the product reads.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from ..ops.quantize.encoding import Encoding
-from ..ops.quantize.swizzle import swizzle, unswizzle
+from .._codes.encoding import Encoding
+from .._codes.swizzle import swizzle, unswizzle
 from ..quantized import Quantized
 
 # The buffer of `QuantizedLinear` that each entry comes from.
 BUFFERS = {"weight": "codes", "weight_scale": "scale", "weight_block_scale": "block_scale"}
 # compressed-tensors stores its scales in the model's dtype. They widen exactly.
 _NARROW_SCALES = (torch.bfloat16, torch.float16)
+
+# A layer calls these before it adds its entries to a state dict. models/saving.py has one.
+before_saving: list[Callable[[], None]] = []
 
 
 def entries(weight: Quantized, in_features: int) -> dict[str, Tensor]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._codes.buffers import Buffer
 from ..._dispatch import Gradient, checks, define
 from ..._dispatch.overlap import check_writes
-from ..quantize.buffers import Buffer
 from ..quantize.producer import Producer, Rows
 from . import formulas
 from .options import SCHEMA, Gating

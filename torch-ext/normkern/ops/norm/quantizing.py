@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._codes.buffers import Buffer
 from ..._dispatch import checks
 from ...formats import Format
 from ...quantized import Quantized
-from ..quantize.buffers import Buffer
 from ..quantize.producer import Producer, Rows
 from . import formulas
 from .operators import check_inputs

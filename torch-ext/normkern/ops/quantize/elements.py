@@ -1,4 +1,4 @@
-"""Conversions between fp32 and the bytes of the narrow number formats."""
+"""Converts fp32 to the bytes of the narrow number formats."""
 
 from __future__ import annotations
 
@@ -24,21 +24,3 @@ def encode_e2m1(values: Tensor) -> Tensor:
     codes = torch.minimum((2 * a).round(), torch.minimum(a.round() + 2, (a / 2).round() + 4))
     nibbles = codes.nan_to_num(7).clamp(max=7).to(torch.uint8) + 8 * values.signbit().byte()
     return nibbles[..., 0::2] + 16 * nibbles[..., 1::2]
-
-
-def decode(data: Tensor) -> Tensor:
-    """fp32 values of a float8 tensor, or of E2M1 pairs in uint8."""
-    if data.dtype == torch.float8_e8m0fnu:
-        return decode_e8m0(data.view(torch.uint8))
-    if data.dtype != torch.uint8:
-        return data.float()
-    nibbles = torch.stack((data & 15, data >> 4), -1).flatten(-2)
-    code = (nibbles & 7).float()
-    magnitude = torch.maximum(code / 2, torch.maximum(code - 2, 2 * code - 8))
-    return torch.where(nibbles > 7, -magnitude, magnitude)
-
-
-def decode_e8m0(codes: Tensor) -> Tensor:
-    # Code 0 is 2^-127, an fp32 subnormal.
-    powers = (codes.int() << 23).clamp(min=1 << 22).view(torch.float32)
-    return powers.masked_fill(codes == 255, torch.nan)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .elements import decode_e8m0, encode_e2m1, encode_e4m3, encode_e4m3fnuz
-from .encoding import MXFP4_BLOCKS, MXFP8_BLOCKS, NVFP4_BLOCKS, Encoding
-from .swizzle import swizzle
+from ..._codes.decoding import decode_e8m0
+from ..._codes.encoding import MXFP4_BLOCKS, MXFP8_BLOCKS, NVFP4_BLOCKS, Encoding
+from ..._codes.swizzle import swizzle
+from .elements import encode_e2m1, encode_e4m3, encode_e4m3fnuz
 
 _FLOAT32 = torch.finfo(torch.float32)
 # Under a smaller scale, NVFP4's 1 / (scale * block scale) could overflow.

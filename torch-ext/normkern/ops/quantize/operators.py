@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._codes.buffers import Buffer
 from ..._dispatch import checks
 from ...formats import Format
 from ...quantized import Quantized
-from .buffers import Buffer
 from .producer import Producer, Rows
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from ..._codes.buffers import E8M0, Buffer
+from ..._codes.encoding import SCHEMA, Encoding, Packed
 from ..._dispatch import checks, define
 from ..._dispatch.overlap import check_writes
 from ..._ops import ops
 from ...formats import Format
 from ...quantized import Quantized
-from .buffers import E8M0, Buffer
-from .encoding import SCHEMA, Encoding, Packed
 from .formulas import encode_into
 
 Inputs = tuple[Any, ...]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._dispatch import checks
+from .._dispatch import checks
 
 E8M0 = torch.float8_e8m0fnu
 
