@@ -37,37 +37,37 @@ _CONDITIONING = _part_of_name(
 )
 
 
-class Selection(NamedTuple):
+class LayerChoice(NamedTuple):
     chosen: dict[str, nn.Linear]
     left: dict[str, str]
 
 
-def select(modules: dict[str, nn.Module], recipe: Recipe, skip: Sequence[str]) -> Selection:
+def select(modules: dict[str, nn.Module], recipe: Recipe, skip: Sequence[str]) -> LayerChoice:
     """`modules` holds every module of the model by its name."""
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in modules):
             raise ValueError(f"skip has {pattern!r}, which matches no module's name")
     distinct = set(modules.values())
     owners = Counter(id(weight) for each in distinct for weight in each.parameters(recurse=False))
-    selection = Selection({}, {})
+    choice = LayerChoice({}, {})
     for name, module in modules.items():
         if not isinstance(module, nn.Linear):
             if _has_matrix(module):
-                selection.left[name] = f"{type(module).__name__} is not an nn.Linear"
+                choice.left[name] = f"{type(module).__name__} is not an nn.Linear"
         elif isinstance(module, QuantizedLinear):
-            selection.chosen[name] = module
+            choice.chosen[name] = module
         elif any(fnmatchcase(part, pattern) for part in _lineage(name) for pattern in skip):
-            selection.left[name] = "it matches skip"
+            choice.left[name] = "it matches skip"
         elif reason := (
             _role(name, module, modules)
             or _obstacle(module)
             or ("its weight is tied to another" if owners[id(module.weight)] > 1 else None)
             or recipe.misfit(module.in_features, module.out_features)
         ):
-            selection.left[name] = reason
+            choice.left[name] = reason
         else:
-            selection.chosen[name] = module
-    return selection
+            choice.chosen[name] = module
+    return choice
 
 
 def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | None:
