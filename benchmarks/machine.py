@@ -1,8 +1,12 @@
 """Describes the machine and the software that a run measures."""
 
+import os
+import platform
+import re
 from contextlib import suppress
 from datetime import datetime, timezone
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +24,20 @@ def describe(device: str) -> dict[str, Any]:
             versions[package] = metadata.version(package)
     return {
         "gpu": torch.cuda.get_device_name(device),
+        "cpu": describe_cpu(),
         "date": datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
         "versions": versions,
     }
+
+
+def describe_cpu() -> str:
+    """An Arm host's kernel gives no model name, and a virtual machine's may give a vague one."""
+    text = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)", text, re.MULTILINE))
+    name = fields.get("model name", platform.machine())
+    if {"cpu family", "model"} <= fields.keys():
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
 
 
 def free_memory(device: str) -> int:

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -32,15 +33,20 @@ class Worker:
         self._greeted = False
         self._start()
 
-    def ask(self, function: Callable[..., T], *arguments: Any, timeout: float) -> T:
-        """`function(*arguments, device)`, run in the process. The GPU is idle when it returns."""
+    def ask(
+        self, function: Callable[..., T], *arguments: Any, timeout: float, on_gpu: bool = True
+    ) -> T:
+        """`function(*arguments, device)`, run in the process. The GPU is idle when it returns.
+
+        The process takes no GPU memory until its first request on the GPU.
+        """
         # Replaced only now, so that the new one's imports cannot disturb a timing elsewhere.
         if self._process is None:
             self._start()
         try:
             if not self._greeted:
                 self._greeted = self._receive(START_SECONDS)
-            self._connection.send((function, arguments))
+            self._connection.send((function, arguments, self.device if on_gpu else "cpu"))
             reply: T | WorkerError = self._receive(timeout)
         except TimeoutError as error:
             reply = WorkerError("hangs", str(error), fatal=True)
@@ -62,7 +68,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         self._greeted = False
-        self._process = context.Process(target=_serve, args=(theirs, self.device))
+        self._process = context.Process(target=_serve, args=(theirs,))
         self._process.start()
         theirs.close()
 
@@ -72,19 +78,23 @@ class Worker:
         return self._connection.recv()
 
 
-def _serve(connection: Connection, device: str) -> None:
+def _serve(connection: Connection) -> None:
     torch.set_num_threads(1)
-    if device == "cuda":
-        # The default stream cannot be captured, and a backward pass runs on its forward's stream.
-        torch.cuda.set_stream(torch.cuda.Stream())
     with suppress(EOFError, KeyboardInterrupt):
         connection.send(True)
         while True:
-            function, arguments = connection.recv()
-            connection.send(_answer(function, arguments, device))
+            connection.send(_answer(*connection.recv()))
+
+
+@cache
+def _leave_the_default_stream() -> None:
+    """That stream cannot be captured, and a backward pass runs on its forward's stream."""
+    torch.cuda.set_stream(torch.cuda.Stream())
 
 
 def _answer(function: Callable[..., Any], arguments: tuple[Any, ...], device: str) -> Any:
+    if device == "cuda":
+        _leave_the_default_stream()
     try:
         reply = function(*arguments, device)
     except CaptureError as error:

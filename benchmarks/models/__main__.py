@@ -1,4 +1,4 @@
-"""Times whole models, stock and patched, and holds the results against the targets."""
+"""Times whole models, stock and patched, and holds their wall times against the targets."""
 
 import argparse
 import fnmatch
@@ -37,6 +37,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help=f"(default: all that a workload has): {', '.join(variants.NAMES)}",
     )
+    add("--eager", action="store_true", help="leave out the variants that compile, and the peers")
     add(
         "--kernels",
         nargs="+",
@@ -45,8 +46,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help="also print these variants' slowest kernels outside the floor, and what patch skipped",
     )
-    add("--no-resize", action="store_true", help="skip the change of resolution, which recompiles")
-    add("--seconds", type=float, default=0.5, help="how long each timing lasts (default: 0.5)")
+    add("--resize", action="store_true", help="also time a change of resolution, which recompiles")
+    add("--seconds", type=float, default=0.5, help="the least time for a variant (default: 0.5)")
     add(
         "--timeout",
         type=float,
@@ -59,7 +60,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         type=int,
         default=2 * (os.cpu_count() or 1),
         metavar="N",
-        help="the most workloads to warm up at once (default: two for each core)",
+        help="the most workloads to hold in processes at once (default: two for each core)",
     )
     add("--toy", action="store_true", help="tiny models on the CPU, to check the benchmark itself")
     add(
@@ -84,11 +85,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"no workload matches {pattern!r}; there are {', '.join(WORKLOADS)}")
         chosen.update(matches)
     options.workloads = [name for name in WORKLOADS if name in chosen]
+    if options.eager:
+        options.variants = [name for name in options.variants if name not in variants.COMPILING]
     return options
 
 
 def describe(device: str) -> dict[str, Any]:
-    toy = {"gpu": "CPU", "date": "toy sizes", "versions": {"torch": str(torch.__version__)}}
+    versions = {"torch": str(torch.__version__)}
+    toy = {"gpu": "no GPU", "cpu": machine.describe_cpu(), "date": "toys", "versions": versions}
     description: dict[str, Any] = machine.describe(device) if device == "cuda" else toy
     for package in ("transformers", "diffusers"):
         with suppress(metadata.PackageNotFoundError):
@@ -96,9 +100,9 @@ def describe(device: str) -> dict[str, Any]:
     return description
 
 
-def plan(options: argparse.Namespace, device: str) -> dict[str, Record]:
+def plan(options: argparse.Namespace, device: str) -> list[Record]:
     """An empty record for each chosen workload that has one of the chosen variants."""
-    description, records = describe(device), {}
+    description, records = describe(device), []
     for workload in options.workloads:
         names = [name for name in WORKLOADS[workload].variants if name in options.variants]
         for name in [name for name in names if not variants.is_available(name, device)]:
@@ -107,8 +111,8 @@ def plan(options: argparse.Namespace, device: str) -> dict[str, Record]:
             )
             names.remove(name)
         if names:
-            blank = {name: Result(description["date"]) for name in names}
-            records[workload] = Record(workload, description, variants=blank)
+            blank = {name: Result() for name in names}
+            records.append(Record(workload, description, variants=blank))
     return records
 
 
@@ -119,11 +123,13 @@ def run(options: argparse.Namespace) -> None:
     records = plan(options, device)
     if not records:
         sys.exit("None of these workloads has one of these variants.")
-    if not options.toy and any(map(variants.is_patched, options.variants)):
+    settings = Settings(0 if options.toy else options.seconds, options.timeout, options.resize)
+    if options.toy:
+        schedule.run_toys(records, settings, options.out)
+        return
+    if any(map(variants.is_patched, options.variants)):
         machine.build_normkern(device)
-    seconds, processes = (0, 1) if options.toy else (options.seconds, options.processes)
-    settings = Settings(seconds, options.timeout, resize=not options.no_resize)
-    schedule.run(records, device, processes, settings, options.out)
+    schedule.run(records, options.processes, settings, options.out)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.models.subject import Step, Subject
+from benchmarks.models.subject import Subject
 from benchmarks.models.weights import diffusers_model, normal
 
 
@@ -48,11 +48,12 @@ def ltx_video(device: torch.device, toy: bool) -> Subject:
 
 
 def _decoder(model: nn.Module, shape: str, latents: Tensor) -> Subject:
-    def step(variant: Any) -> Step:
-        return Step(torch.no_grad()(lambda: variant.decode(latents).sample))
+    @torch.no_grad()
+    def run(variant: Any) -> Tensor:
+        return variant.decode(latents).sample
 
     def compile_whole(variant: Any, backend: str) -> None:
         # The blocks differ in size, so one at a time they would get slower, dynamic-shape kernels.
         variant.decoder.compile(backend=backend)
 
-    return Subject(model, shape, step, compile=compile_whole)
+    return Subject(model, shape, run, compile=compile_whole)

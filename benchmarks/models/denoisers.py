@@ -1,4 +1,4 @@
-"""Diffusion transformers and SDXL's UNet, with the inputs that their pipelines pass."""
+"""Diffusion transformers and UNets, whole, with the inputs that their pipelines pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.models.subject import Step, Subject
+from benchmarks.models.subject import Subject, backpropagate
 from benchmarks.models.weights import diffusers_model, normal
 
 Inputs = dict[str, Any]
 
+GUIDED_BATCH = 2  # Both halves of classifier-free guidance.
 TOY_HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 
 
 def flux(device: torch.device, toy: bool) -> Subject:
-    """FLUX.1 at 1024×1024, with its one double-stream block to two single-stream ones."""
-    real = {"num_layers": 2, "num_single_layers": 4}
+    """FLUX.1 at 1024×1024."""
+    real = {"num_layers": 19, "num_single_layers": 38}
     small = {"num_layers": 1, "num_single_layers": 0, "axes_dims_rope": (4, 6, 6), **TOY_HEADS}
     model = diffusers_model("FluxTransformer2DModel", device, **(small if toy else real))
     text, side = (8, 4) if toy else (512, 64)
@@ -39,7 +40,7 @@ def flux(device: torch.device, toy: bool) -> Subject:
 
 def wan(device: torch.device, toy: bool) -> Subject:
     """Wan 2.1 1.3B on 17 frames of 480×832."""
-    real = {"num_layers": 4, "num_attention_heads": 12, "ffn_dim": 8960}
+    real = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
     small = {"num_layers": 1, "ffn_dim": 64, **TOY_HEADS}
     model = diffusers_model("WanTransformer3DModel", device, **(small if toy else real))
     text, frames, rows, columns = (8, 2, 4, 3) if toy else (512, 5, 30, 52)
@@ -58,7 +59,7 @@ def wan(device: torch.device, toy: bool) -> Subject:
 
 def ltx_video(device: torch.device, toy: bool) -> Subject:
     """LTX-Video 2B on 121 frames of 480×704."""
-    real = {"num_layers": 8}
+    real = {"num_layers": 28}
     small = {"num_layers": 1, "cross_attention_dim": 32, **TOY_HEADS}
     model = diffusers_model("LTXVideoTransformer3DModel", device, **(small if toy else real))
     text, frames, rows, columns = (8, 2, 4, 3) if toy else (128, 16, 15, 22)
@@ -80,7 +81,7 @@ def ltx_video(device: torch.device, toy: bool) -> Subject:
 
 def qwen_image(device: torch.device, toy: bool) -> Subject:
     """Qwen-Image at 1024×1024."""
-    real = {"num_layers": 3}
+    real = {"num_layers": 60}
     small = {"num_layers": 1, "axes_dims_rope": (4, 6, 6), **TOY_HEADS}
     model = diffusers_model("QwenImageTransformer2DModel", device, **(small if toy else real))
     text, side = (8, 4) if toy else (256, 64)
@@ -97,9 +98,19 @@ def qwen_image(device: torch.device, toy: bool) -> Subject:
     return _transformer(model, shape, inputs, side, side)
 
 
+def sd15(device: torch.device, toy: bool) -> Subject:
+    """Stable Diffusion 1.5, whose sizes are the class's defaults but for the text's width."""
+    small = {"block_out_channels": (32,) * 4, "layers_per_block": 1, "norm_num_groups": 4}
+    model = diffusers_model(
+        "UNet2DConditionModel", device, cross_attention_dim=768, **(small if toy else {})
+    )
+    side = 8 if toy else 64
+    inputs = _unet_inputs(model, device, GUIDED_BATCH, side)
+    return Subject(model, f"{GUIDED_BATCH} of {8 * side}×{8 * side}", partial(_denoise, inputs))
+
+
 def sdxl(device: torch.device, toy: bool) -> Subject:
-    """The batch holds both halves of classifier-free guidance."""
-    model, shape, inputs = _sdxl(device, toy, batch=2)
+    model, shape, inputs = _sdxl(device, toy, GUIDED_BATCH)
     return Subject(model, shape, partial(_denoise, inputs))
 
 
@@ -107,28 +118,23 @@ def sdxl_training(device: torch.device, toy: bool) -> Subject:
     model, shape, inputs = _sdxl(device, toy, batch=1)
     noise = torch.randn_like(inputs["sample"], dtype=torch.float32)
 
-    def step(variant: Any) -> Step:
-        def run() -> Tensor:
-            nn.functional.mse_loss(variant(**inputs).sample.float(), noise).backward()
-            return variant.conv_in.weight.grad
+    def run(variant: Any) -> Tensor:
+        loss = nn.functional.mse_loss(variant(**inputs).sample.float(), noise)
+        return backpropagate(loss, variant, variant.conv_in.weight)
 
-        variant.zero_grad()
-        return Step(run, reset=variant.zero_grad)
-
-    return Subject(model.train(), shape, step)
+    return Subject(model.train(), shape, run)
 
 
 def _sdxl(device: torch.device, toy: bool, batch: int) -> tuple[nn.Module, str, Inputs]:
-    """Its deepest attention stacks have two transformer blocks, where the real ones have ten."""
-    side, depth = (8, 1) if toy else (128, 2)
+    side = 8 if toy else 128
     model = diffusers_model(
         "UNet2DConditionModel",
         device,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
         block_out_channels=(32, 32, 32) if toy else (320, 640, 1280),
-        layers_per_block=depth,
-        transformer_layers_per_block=depth,
+        layers_per_block=1 if toy else 2,
+        transformer_layers_per_block=1 if toy else (1, 2, 10),
         attention_head_dim=2 if toy else (5, 10, 20),
         norm_num_groups=4 if toy else 32,
         cross_attention_dim=32 if toy else 2048,
@@ -137,24 +143,29 @@ def _sdxl(device: torch.device, toy: bool, batch: int) -> tuple[nn.Module, str, 
         addition_time_embed_dim=256,
         projection_class_embeddings_input_dim=2816,
     )
-    inputs = {
+    inputs = _unet_inputs(model, device, batch, side)
+    inputs["added_cond_kwargs"] = {
+        "text_embeds": normal(device, batch, 1280),
+        "time_ids": normal(device, batch, 6),
+    }
+    return model, f"{batch} of {8 * side}×{8 * side}", inputs
+
+
+def _unet_inputs(model: Any, device: torch.device, batch: int, side: int) -> Inputs:
+    return {
         "sample": normal(device, batch, 4, side, side),
         "timestep": torch.tensor([500], device=device),
         "encoder_hidden_states": normal(device, batch, 77, model.config.cross_attention_dim),
-        "added_cond_kwargs": {
-            "text_embeds": normal(device, batch, 1280),
-            "time_ids": normal(device, batch, 6),
-        },
     }
-    return model, f"stacks of {depth} blocks, {batch} of {8 * side}×{8 * side}", inputs
 
 
 def _transformer(
     model: nn.Module, shape: str, inputs: Callable[[int, int], Inputs], height: int, width: int
 ) -> Subject:
-    step = partial(_denoise, inputs(height, width))
-    return Subject(model, shape, step, resized=partial(_denoise, inputs(height * 3 // 4, width)))
+    run = partial(_denoise, inputs(height, width))
+    return Subject(model, shape, run, resized=partial(_denoise, inputs(height * 3 // 4, width)))
 
 
-def _denoise(inputs: Inputs, variant: nn.Module) -> Step:
-    return Step(torch.no_grad()(lambda: variant(**inputs).sample))
+@torch.no_grad()
+def _denoise(inputs: Inputs, variant: nn.Module) -> Tensor:
+    return variant(**inputs).sample

@@ -1,5 +1,6 @@
 """Leads one workload's process through its phases, and records figures and failures."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -26,11 +27,16 @@ class Settings:
 
 
 class Job:
-    def __init__(self, record: Record, worker: Worker, budget: Budget, settings: Settings) -> None:
+    def __init__(self, record: Record, worker: Worker, settings: Settings) -> None:
         self.record = record
-        self._worker, self._budget, self._settings = worker, budget, settings
+        self.budget = Budget(math.inf)  # Until it joins a wave.
+        self._worker, self._settings = worker, settings
         self._workload = WORKLOADS[record.workload]
-        self._loaded = self._resizes = self._cancelled = False
+        self._loaded = self._resizes = self._stopped = False
+
+    def import_libraries(self) -> None:
+        name = self.record.workload
+        self._request("importing", None, session.import_libraries, name, on_gpu=False)
 
     def warm_up(self) -> None:
         """A variant that takes the process down is left out, and the others start again."""
@@ -39,14 +45,16 @@ class Job:
                 self._measure("warming up", name, Session.warm_up, name)
 
     def time_wall(self) -> None:
-        seconds = self._settings.seconds * self._workload.patience
-        self._measure("wall time", None, Session.time_wall, seconds)
+        self._measure("wall time", None, Session.time_wall, self._settings.seconds)
 
-    def load_profiler(self) -> None:
-        self._call("loading the profiler", None, Session.load_profiler)
+    def start_trace(self) -> None:
+        self._measure("starting the trace", None, Session.start_trace)
 
-    def time_kernels(self) -> None:
-        self._measure("kernel time", None, Session.time_kernels, self._settings.seconds)
+    def trace_steps(self) -> None:
+        self._measure("tracing", None, Session.trace_steps, self._settings.seconds)
+
+    def read_trace(self) -> None:
+        self._measure("reading the trace", None, Session.read_trace)
 
     def resize(self) -> None:
         if self._resizes and self._settings.resize:
@@ -55,17 +63,14 @@ class Job:
                 if name != PATCHED_COMPILE:
                     self._measure("resizing", name, Session.resize, name)
 
-    def cancel(self) -> None:
-        self._cancelled = True
+    def stop(self) -> None:
+        self._stopped = True
         self._worker.stop()
 
     def _load(self) -> bool:
-        name = self.record.workload
-        # Imports are slow, so they do not wait for GPU memory or keep it from other workloads.
-        self._request("importing", None, session.import_libraries, name, on_gpu=False)
         if self.record.error:
             return False
-        if description := self._request("building", None, session.load, name):
+        if description := self._request("building", None, session.load, self.record.workload):
             self.record.shape, self._resizes = description
             self._loaded = True
         return self._loaded
@@ -73,18 +78,11 @@ class Job:
     def _sound_variants(self) -> list[str]:
         return [name for name, result in self.record.variants.items() if result.error is None]
 
-    def _measure(self, activity: str, variant: str | None, *call: Any) -> None:
-        for name, figures in (self._call(activity, variant, *call) or {}).items():
-            vars(self.record.variants[name]).update(figures)
-            if name == variant:
-                self._log(f"{activity} {variant}: done")
-        if self._loaded and variant is None:
-            self._log(f"{activity}: done")
-
-    def _call(self, activity: str, variant: str | None, method: Any, *arguments: Any) -> Any:
-        if not (self._loaded and self._sound_variants()):
-            return None
-        return self._request(activity, variant, session.call, method, arguments)
+    def _measure(self, activity: str, variant: str | None, method: Any, *arguments: Any) -> None:
+        if self._loaded and self._sound_variants() and not self.record.error:
+            reply = self._request(activity, variant, session.call, method, arguments)
+            for name, figures in (reply or {}).items():
+                vars(self.record.variants[name]).update(figures)
 
     def _request(
         self,
@@ -95,23 +93,26 @@ class Job:
         on_gpu: bool = True,
     ) -> Any:
         """The reply, or None after blaming a failure on the variant or else on the workload."""
-        with self._budget.holding(self._workload.working_gib) if on_gpu else nullcontext():
-            if self._cancelled:
+        with self.budget.holding(self._workload.working_gib) if on_gpu else nullcontext():
+            if self._stopped:
                 return None
+            start, timeout = time.monotonic(), self._settings.timeout
             try:
-                reply = self._worker.ask(function, *arguments, timeout=self._settings.timeout)
+                reply = self._worker.ask(function, *arguments, timeout=timeout, on_gpu=on_gpu)
             except WorkerError as error:
                 reply = Failure(f"{error.status}: {error.detail}", error.fatal)
             if not isinstance(reply, Failure):
+                self._log(activity, variant, f"{time.monotonic() - start:.1f} s")
                 return reply
             if reply.fatal:
                 self._worker.stop()
                 self._loaded = False
         culprit = self.record.variants[variant] if variant else self.record
         culprit.error = f"{activity}: {reply.traceback.strip()}"
-        self._log(f"{activity} {variant or 'workload'}: FAILED")
+        self._log(activity, variant, "FAILED")
         return None
 
-    def _log(self, text: str) -> None:
-        line = f"{time.monotonic() - STARTED:4.0f} s  {self.record.workload}, {text}\n"
+    def _log(self, activity: str, variant: str | None, outcome: str) -> None:
+        text = f"{activity} {variant}" if variant else activity
+        line = f"{time.monotonic() - STARTED:4.0f} s  {self.record.workload}, {text}: {outcome}\n"
         print(line, end="", file=sys.stderr, flush=True)

@@ -6,8 +6,6 @@ import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from benchmarks.models import wall
 from benchmarks.models.results import Kernel, Profile
 from benchmarks.models.subject import Step
 
-MOST_ROUNDS = 12
+MOST_ROUNDS = 5
 TOP_KERNELS = 15
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 # torch.cuda._sleep launches this kernel, which no model does. One on each side delimits a step.
@@ -47,26 +45,42 @@ class Launch(NamedTuple):
     name: str
 
 
-def load_profiler() -> None:
-    """The first trace of a process takes seconds to start, and slows launches from then on."""
-    with _tracing():
-        torch.cuda._sleep(1)
+class Trace:
+    """Starts the profiler, which slows this process's launches from then on.
 
+    Starting and reading take seconds, and leave the GPU idle. Only `run` needs it to itself.
+    """
 
-def measure(steps: dict[str, Step], seconds: float) -> dict[str, Profile]:
-    names = []
-    with _tracing() as events:
-        # This brings the clocks up, and is left out because it has no markers.
-        for step in steps.values():
-            wall.milliseconds(step, "cuda")
-        for order in wall.rounds(steps, seconds, MOST_ROUNDS):
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        # A process's first trace loads the profiler, and is discarded.
+        with profile(activities=[ProfilerActivity.CUDA]):
+            torch.cuda._sleep(1)
+        self._profiler = profile(activities=[ProfilerActivity.CUDA])
+        self._profiler.start()
+        time.sleep(MARGIN_SECONDS)
+
+    def run(self, steps: dict[str, Step], seconds: float) -> None:
+        for order in wall.rounds(steps, seconds, 1, MOST_ROUNDS):
             for name in order:
                 _run_between_markers(steps[name])
-                names.append(name)
-    runs = defaultdict(list)
-    for name, launches in zip(names, split(events, len(names)), strict=True):
-        runs[name].append(launches)
-    return {name: summarise(runs[name]) for name in steps}
+                self._names.append(name)
+
+    def read(self) -> dict[str, Profile]:
+        runs = defaultdict(list)
+        for name, launches in zip(self._names, split(self._stop(), len(self._names)), strict=True):
+            runs[name].append(launches)
+        return {name: summarise(each) for name, each in runs.items()}
+
+    def _stop(self) -> list[dict[str, Any]]:
+        """Exporting a trace is much quicker than `profile.events()`."""
+        torch.cuda.synchronize()
+        time.sleep(MARGIN_SECONDS)
+        self._profiler.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "trace.json")
+            self._profiler.export_chrome_trace(str(path))
+            return json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
 
 
 def split(events: list[dict[str, Any]], count: int) -> list[list[Launch]]:
@@ -122,22 +136,6 @@ def _milliseconds_by_kernel(launches: list[Launch]) -> defaultdict[str, float]:
 def _run_between_markers(step: Step) -> None:
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
-    step.run()
+    step()
     torch.cuda.synchronize()
     torch.cuda._sleep(1)
-    step.reset()
-
-
-@contextmanager
-def _tracing() -> Iterator[list[dict[str, Any]]]:
-    """The list is filled on exit. Exporting a trace is much quicker than `profile.events()`."""
-    events: list[dict[str, Any]] = []
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        time.sleep(MARGIN_SECONDS)
-        yield events
-        torch.cuda.synchronize()
-        time.sleep(MARGIN_SECONDS)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trace.json")
-        profiler.export_chrome_trace(str(path))
-        events += json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]

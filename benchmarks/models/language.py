@@ -1,172 +1,70 @@
-"""Language models, and their steps: prefill, training and three ways to decode."""
+"""Models of transformers, and the calls that are timed: prefill, training and `generate`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.models.subject import Step, Subject
-from benchmarks.models.weights import transformers_model
-from benchmarks.timing import CaptureError
+from benchmarks.models.configs import BERT_BASE, WHISPER_LARGE_V3, Config, sized
+from benchmarks.models.subject import Subject, backpropagate
+from benchmarks.models.weights import normal, transformers_model
 
-Config = dict[str, Any]
-
-# A few blocks under a real vocabulary would mostly time the head and the loss.
-VOCABULARY = 4096
-QWEN3_1_7B: Config = {
-    "family": "qwen3",
-    "num_hidden_layers": 8,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
-WHOLE_QWEN3_1_7B: Config = {
-    **QWEN3_1_7B,
-    "num_hidden_layers": 28,
-    "vocab_size": 151936,
-    "tie_word_embeddings": True,
-}
-LLAMA_8B: Config = {
-    "family": "llama",
-    "num_hidden_layers": 4,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
-QWEN3_30B_A3B: Config = {
-    "family": "qwen3_moe",
-    "num_hidden_layers": 2,
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-}
-GPT_OSS_20B: Config = {
-    "family": "gpt_oss",
-    "num_hidden_layers": 2,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_local_experts": 32,
-    "num_experts_per_tok": 4,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-}
-# Each replaces the setting of that name in a configuration that has one.
-TOY: Config = {
-    "vocab_size": 64,
-    "num_hidden_layers": 1,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "moe_intermediate_size": 32,
-    "num_experts": 8,
-    "num_local_experts": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-}
-
-BATCH = (4, 2048)
-CONTEXT, CACHE_LENGTH, NEW_TOKENS = 128, 256, 32
+PROMPT_TOKENS, NEW_TOKENS, TOY_NEW_TOKENS = 128, 16, 3
+STATIC_CACHE_LENGTH = 256
+TOY_BATCH = (2, 16)
+ORDINARY_TOKEN = 7  # No model here takes it for a special one.
 
 
 def prefill(
-    config: Config, device: torch.device, toy: bool, batch: tuple[int, int] = BATCH
+    config: Config, batch: tuple[int, int], device: torch.device, toy: bool, cache: bool = False
 ) -> Subject:
-    model = _model(config, device, toy)
-    tokens = _tokens(model, *((2, 16) if toy else batch))
+    """Leave the cache out if blocks are compiled, or each is compiled again for its own index."""
+    model = _causal_model(config, device, toy)
+    tokens = _tokens(model, *(TOY_BATCH if toy else batch))
 
-    def step(variant: Any) -> Step:
-        # With a cache, each block would be compiled again for its own index.
-        run = torch.no_grad()(lambda: variant.model(tokens, use_cache=False).last_hidden_state)
-        return Step(run)
+    @torch.no_grad()
+    def run(variant: Any) -> Tensor:
+        return variant(tokens, use_cache=cache, logits_to_keep=1).logits
 
-    return Subject(model, _shape(model, "{}×{} tokens".format(*tokens.shape)), step)
-
-
-def training(config: Config, device: torch.device, toy: bool) -> Subject:
-    model = _model(config, device, toy).train()
-    tokens = _tokens(model, *((2, 16) if toy else BATCH))
-
-    def step(variant: Any) -> Step:
-        def run() -> Tensor:
-            variant(tokens, labels=tokens, use_cache=False).loss.backward()
-            # The loss of random weights is the same for any model. This gradient has passed
-            # through every block in both directions.
-            return variant.get_input_embeddings().weight.grad
-
-        variant.zero_grad()
-        return Step(run, reset=variant.zero_grad)
-
-    return Subject(model, _shape(model, "{}×{} tokens".format(*tokens.shape)), step)
+    return Subject(model, _shape(model, tokens), run)
 
 
-def eager_decode(config: Config, device: torch.device, toy: bool) -> Subject:
-    model = _model(config, device, toy)
-    prompt, token = _tokens(model, 1, CONTEXT), _tokens(model, 1, 1)
+def training(config: Config, batch: tuple[int, int], device: torch.device, toy: bool) -> Subject:
+    model = _causal_model(config, device, toy).train()
+    tokens = _tokens(model, *(TOY_BATCH if toy else batch))
 
-    def step(variant: Any) -> Step:
-        with torch.no_grad():
-            cache = model(prompt, use_cache=True, logits_to_keep=1).past_key_values
-        run = torch.no_grad()(lambda: variant(token, past_key_values=cache, use_cache=True).logits)
-        # At a new length attention might build a plan, which only the first variant would pay for.
-        return Step(run, reset=lambda: cache.crop(-1))
+    def run(variant: Any) -> Tensor:
+        loss = variant(tokens, labels=tokens, use_cache=False).loss
+        return backpropagate(loss, variant, variant.model.layers[0].self_attn.q_proj.weight)
 
-    return Subject(model, _shape(model, f"1 token after {CONTEXT}"), step)
-
-
-def graph_decode(config: Config, device: torch.device, toy: bool) -> Subject:
-    model = _model(config, device, toy)
-    token, cache = _tokens(model, 1, 1), _static_cache(model)
-    with torch.no_grad():
-        model(_tokens(model, 1, CONTEXT), past_key_values=cache, use_cache=True, logits_to_keep=1)
-
-    def rewind() -> None:
-        # A static cache keeps its length on the device. The position and the mask are computed
-        # from it there, so the step never waits for the GPU and can be captured.
-        for layer in cache.layers:
-            layer.cumulative_length.fill_(CONTEXT)
-
-    def step(variant: Any) -> Step:
-        rewind()
-        run = torch.no_grad()(lambda: variant(token, past_key_values=cache, use_cache=True).logits)
-        eager = Step(run, reset=rewind)
-        return _captured(eager) if device.type == "cuda" else eager
-
-    return Subject(model, _shape(model, f"1 token, cache of {CACHE_LENGTH}"), step)
+    return Subject(model, _shape(model, tokens), run)
 
 
 def generate(config: Config, device: torch.device, toy: bool) -> Subject:
+    model = _causal_model(config, device, toy)
+    prompt, decoding = _tokens(model, 1, PROMPT_TOKENS), _Decoding(model, toy)
+    mask = torch.ones_like(prompt)
+
+    def run(variant: Any) -> Tensor:
+        return decoding.run(variant, prompt, attention_mask=mask)
+
+    return Subject(model, _generation_shape(model, decoding), run)
+
+
+def compiled_generate(config: Config, device: torch.device, toy: bool) -> Subject:
+    """With a static cache, `generate` compiles its one-token step and replays it as a graph."""
     import transformers
 
-    model = _model(config, device, toy)
+    model = _causal_model(config, device, toy)
     model.generation_config.disable_compile = True
-    prompt, new_tokens = _tokens(model, 1, CONTEXT), 3 if toy else NEW_TOKENS
+    prompt, decoding = _tokens(model, 1, PROMPT_TOKENS), _Decoding(model, toy)
+    mask = torch.ones_like(prompt)
     # A new cache for each call would have new addresses, and its CUDA graph recorded again.
-    cache = _static_cache(model)
-    # Random weights leave near ties, after which the variants would continue different texts.
-    scores = torch.randn(1, model.config.vocab_size, device=device)
-    settings = {
-        "attention_mask": torch.ones_like(prompt),
-        "past_key_values": cache,
-        "max_new_tokens": new_tokens,
-        "do_sample": False,
-        "logits_processor": transformers.LogitsProcessorList([lambda tokens, logits: scores]),
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
+    cache = transformers.StaticCache(config=model.config, max_cache_len=STATIC_CACHE_LENGTH)
 
-    def step(variant: Any) -> Step:
+    def run(variant: Any) -> Tensor:
         cache.reset()
-        return Step(lambda: variant.generate(prompt, **settings).logits[-1], reset=cache.reset)
+        return decoding.run(variant, prompt, attention_mask=mask, past_key_values=cache)
 
     def let_generate_compile(variant: Any, backend: str) -> None:
         variant.generation_config.disable_compile = False
@@ -175,46 +73,82 @@ def generate(config: Config, device: torch.device, toy: bool) -> Subject:
             options._compile_all_devices = True
             variant.generation_config.compile_config = options
 
-    shape = _shape(model, f"{new_tokens} tokens after {CONTEXT}")
-    return Subject(model, shape, step, compile=let_generate_compile)
+    return Subject(model, _generation_shape(model, decoding), run, compile=let_generate_compile)
 
 
-def _captured(step: Step) -> Step:
-    # Compiling, tuning and loading kernels cannot be captured, so they have to be over.
-    for _ in range(3):
-        step.run()
-        step.reset()
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            output = step.run()
-    except Exception as error:
-        raise CaptureError(str(error)) from error
+def bert(batch: int, device: torch.device, toy: bool) -> Subject:
+    model = transformers_model("AutoModel", device, **sized(BERT_BASE, toy))
+    tokens = _tokens(model, batch, 16 if toy else 128)
+    mask = torch.ones_like(tokens)
 
-    def replay() -> Tensor:
-        graph.replay()
-        return output
+    @torch.no_grad()
+    def run(variant: Any) -> Tensor:
+        return variant(tokens, attention_mask=mask).last_hidden_state
 
-    # The graph reads the model's buffers and the compiled kernels, so `step` has to outlive it.
-    return Step(replay, reset=lambda: step.reset())
+    return Subject(model, _shape(model, tokens), run)
 
 
-def _model(config: Config, device: torch.device, toy: bool) -> Any:
-    settings = {"vocab_size": VOCABULARY, **config}
-    if toy:
-        settings = {name: TOY.get(name, value) for name, value in settings.items()}
-    return transformers_model(device=device, **settings)
+def whisper(device: torch.device, toy: bool) -> Subject:
+    """Encodes one window of sound, which is 30 s long, and decodes from it."""
+    model = transformers_model("AutoModelForSpeechSeq2Seq", device, **sized(WHISPER_LARGE_V3, toy))
+    config, decoding = model.config, _Decoding(model, toy)
+    features = normal(device, 1, config.num_mel_bins, 2 * config.max_source_positions)
+    shape = f"{config.encoder_layers}+{config.decoder_layers} blocks, {decoding.length} new tokens"
+    return Subject(model, shape, lambda variant: decoding.run(variant, features))
 
 
-def _static_cache(model: Any) -> Any:
-    import transformers
+class _Decoding:
+    """Makes every variant continue with the same tokens, and keeps the logits of the last one.
 
-    return transformers.StaticCache(config=model.config, max_cache_len=CACHE_LENGTH)
+    Random weights leave near ties, after which the variants would otherwise write different texts.
+    """
+
+    def __init__(self, model: Any, toy: bool) -> None:
+        self.length = TOY_NEW_TOKENS if toy else NEW_TOKENS
+        self._scores = torch.zeros(1, model.config.vocab_size, device=model.device)
+        self._scores[:, ORDINARY_TOKEN] = 1
+        self._logits = self._scores
+
+    def run(self, variant: Any, inputs: Tensor, **settings: Any) -> Tensor:
+        import transformers
+
+        variant.generate(
+            inputs,
+            max_new_tokens=self.length,
+            do_sample=False,
+            logits_processor=transformers.LogitsProcessorList([self._replace]),
+            **settings,
+        )
+        return self._logits
+
+    def _replace(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        self._logits = logits
+        return self._scores
+
+
+def _causal_model(config: Config, device: torch.device, toy: bool) -> Any:
+    """Its blocks are scaled down, so that each adds less than the embedding holds.
+
+    As transformers initialises them, each block outweighs the embedding and amplifies the errors
+    before it. After 32 blocks FP8's rounding would then look like a wrong result.
+    """
+    model = transformers_model("AutoModelForCausalLM", device, **sized(config, toy))
+    if not toy:
+        scale = model.config.initializer_range / model.config.num_hidden_layers**0.5
+        for name, parameter in model.named_parameters():
+            if {"o_proj", "down_proj"} & set(name.split(".")):
+                parameter.detach().mul_(scale)
+    return model
 
 
 def _tokens(model: Any, batch: int, length: int) -> Tensor:
     return torch.randint(model.config.vocab_size, (batch, length), device=model.device)
 
 
-def _shape(model: Any, work: str) -> str:
-    return f"{model.config.num_hidden_layers} blocks, {work}"
+def _shape(model: Any, tokens: Tensor) -> str:
+    return "{} blocks, {}×{} tokens".format(model.config.num_hidden_layers, *tokens.shape)
+
+
+def _generation_shape(model: Any, decoding: _Decoding) -> str:
+    blocks = model.config.num_hidden_layers
+    return f"{blocks} blocks, {decoding.length} new tokens after {PROMPT_TOKENS}"

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from threading import Condition
 
 from benchmarks import machine
+from benchmarks.models.results import Record
+from benchmarks.models.variants import QUANTIZED
 from benchmarks.models.workloads import WORKLOADS
 
 # A process's CUDA context, and the kernels and workspaces of the libraries that it loads.
@@ -17,22 +19,27 @@ def usable_gib() -> float:
     return machine.free_memory("cuda") / 2**30 - SPARE_GIB
 
 
-def resident_gib(names: list[str]) -> float:
-    return sum(PROCESS_GIB + WORKLOADS[name].weights_gib for name in names)
+def resident_gib(records: list[Record]) -> float:
+    total = 0.0
+    for record in records:
+        workload = WORKLOADS[record.workload]
+        quantized = sum(name in QUANTIZED for name in record.variants)
+        total += PROCESS_GIB + workload.weights_gib + quantized * workload.codes_gib
+    return total
 
 
-def waves(names: list[str], free_gib: float, most: int) -> list[list[str]]:
+def waves(records: list[Record], free_gib: float) -> list[list[Record]]:
     """Groups of workloads that fit on the GPU together, with room for any one of them to run."""
-    groups: list[list[str]] = []
-    for name in names:
+    groups: list[list[Record]] = []
+    for record in records:
         for group in groups:
-            joined = [*group, name]
-            working = max(WORKLOADS[each].working_gib for each in joined)
-            if len(joined) <= most and resident_gib(joined) + working <= free_gib:
-                group.append(name)
+            joined = [*group, record]
+            working = max(WORKLOADS[each.workload].working_gib for each in joined)
+            if resident_gib(joined) + working <= free_gib:
+                group.append(record)
                 break
         else:
-            groups.append([name])
+            groups.append([record])
     return groups
 
 

@@ -9,12 +9,12 @@ from benchmarks.models.variants import STOCK
 from benchmarks.table import align
 
 LEGEND = """\
-Times are medians for one step. 'outside' is the kernel time outside matrix products, attention and
-convolutions. 'first' is the time to the first result, and 'resized' to the first at another
-resolution. 'distance' is from the stock output, in relative L2 norm; ! marks a wrong result.
-A variant marked * comes from an earlier run."""
+Times are medians for one step. Targets go by wall time, and ± is a standard error. 'GPU' is the
+time that kernels run, and 'outside' its part outside matrix products, attention and convolutions.
+'first' is the time to the first result, and 'resized' to the first at another resolution.
+'distance' is from the stock output, in relative L2 norm; ! marks a wrong result."""
 HEADINGS = (
-    *("wall ms", "vs stock", "kernel ms", "vs stock", "outside ms", "launches"),
+    *("wall ms", "vs stock", "GPU ms", "vs stock", "outside ms", "launches"),
     *("weights GiB", "peak GiB", "first s", "resized s", "distance"),
 )
 
@@ -41,15 +41,14 @@ def _figures(records: list[Record]) -> Iterator[str]:
     for record in records:
         machine = record.machine
         versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-        runs[f"{machine['gpu']}, {machine['date']}\n{versions}"].append(record)
+        runs[f"{machine['gpu']}; {machine['cpu']}; {machine['date']}\n{versions}"].append(record)
     for heading, run in runs.items():
         lines = [["[models]", "", *HEADINGS]]
         for record in run:
             stock = record.variants.get(STOCK, Result())
             for index, (name, result) in enumerate(record.variants.items()):
                 label = {0: record.workload, 1: f"  {record.shape}"}.get(index, "")
-                mark = "" if result.date == record.machine["date"] else " *"
-                lines.append([label, name + mark, *_row(name, result, stock)])
+                lines.append([label, name, *_row(name, result, stock)])
         yield f"{heading}\n{align(lines, left=(0, 1))}"
 
 
@@ -89,17 +88,14 @@ def _coverage(result: Result) -> Iterator[str]:
 
 
 def _targets(records: dict[str, Record], workloads: list[str]) -> str:
-    lines = [["[targets]", "speed-up of", "time", "needs", "measured", "verdict"]]
+    lines = [["[targets]", "speed-up by wall time of", "needs", "measured", "verdict"]]
     for target in TARGETS:
         if target.workload in workloads:
-            speedup, verdict = judge(target, records)
-            measured = _number(speedup, ".3f")
-            if speedup and target.clock == "paired wall":
-                error = records[target.workload].variants[target.variant].paired_error
-                measured += f" ±{_number(error, '.3f')}"
-            labels = [target.workload, f"{target.variant} over {target.baseline}", target.clock]
+            verdict, speedup, error = judge(target, records)
+            measured = "-" if speedup is None else f"{speedup:.3f} ±{error:.3f}"
+            labels = [target.workload, f"{target.variant} over {target.baseline}"]
             lines.append([*labels, f"{target.least_speedup:.3f}", measured, verdict])
-    return align(lines, left=(0, 1, 2, 4, 5))
+    return align(lines, left=(0, 1, 3, 4))
 
 
 def _number(value: float | None, form: str) -> str:

@@ -1,7 +1,7 @@
 """models.jsonl: a line for each workload, with the machine that it ran on."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +25,9 @@ class Profile(NamedTuple):
 class Result:
     """One variant's figures for one step. Those that were not measured are None."""
 
-    date: str = ""  # Of the run that measured it.
     wall_ms: float | None = None
+    wall_error: float | None = None  # The standard error of that median, as a share of it.
+    rounds: int | None = None
     kernel_ms: float | None = None
     outside_floor_ms: float | None = None
     launches: int | None = None
@@ -35,9 +36,6 @@ class Result:
     first_seconds: float | None = None
     resized_seconds: float | None = None
     distance: float | None = None  # From the stock model's output, in relative L2 norm.
-    # For the patched and compiled model: its speed-up over the compiled one, run in pairs.
-    paired_speedup: float | None = None
-    paired_error: float | None = None
     kernels: list[Kernel] = field(default_factory=list)  # The slowest outside the floor.
     # For a patched variant: how many modules `patch` changed, and how many it left for each reason.
     patched: int | None = None
@@ -47,7 +45,7 @@ class Result:
 
 @dataclass
 class Record:
-    """The machine and the shape are those of the latest run."""
+    """One workload in one run. Wall times depend on the host, so runs are never mixed."""
 
     workload: str
     machine: dict[str, Any]
@@ -64,15 +62,12 @@ def read(folder: Path) -> dict[str, Record]:
     return records
 
 
-def merge(folder: Path, record: Record) -> None:
-    """Keeps the other workloads, and this one's other variants if they ran on the same kind of GPU.
+def store(folder: Path, record: Record) -> None:
+    """Replaces this workload's line, and keeps those of the others.
 
     The file is replaced in one step, so it is whole even if the run is killed.
     """
     records = read(folder)
-    earlier = records.get(record.workload)
-    if earlier and earlier.machine["gpu"] == record.machine["gpu"]:
-        record = replace(record, variants={**earlier.variants, **record.variants})
     records[record.workload] = record
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{FILE}.new"

@@ -17,53 +17,69 @@ Phase = Callable[[Job], None]
 PHASES: dict[Phase, bool] = {
     Job.warm_up: True,
     Job.time_wall: False,
-    Job.load_profiler: True,
-    Job.time_kernels: False,
+    Job.start_trace: True,
+    Job.trace_steps: False,
+    Job.read_trace: True,
     Job.resize: True,
 }
-GPU_ONLY = (Job.load_profiler, Job.time_kernels)
+TOY_PHASES = (Job.warm_up, Job.time_wall, Job.resize)
 
 
-def run(
-    records: dict[str, Record], device: str, processes: int, settings: Settings, out: Path
-) -> None:
+def run(records: list[Record], processes: int, settings: Settings, out: Path) -> None:
     """Fills in the records, and writes each to `out` whenever it has been through a phase."""
-    free_gib = memory.usable_gib() if device == "cuda" else float("inf")
-    workers: list[Worker] = []
+    for first in range(0, len(records), processes):
+        batch = records[first : first + processes]
+        jobs = {each.workload: Job(each, Worker("cuda"), settings) for each in batch}
+        try:
+            # Every process imports now, so that no wave waits for that and no timing overlaps it.
+            _in_threads(Job.import_libraries, list(jobs.values()), len(jobs))
+            free_gib = memory.usable_gib()
+            for wave in memory.waves(batch, free_gib):
+                budget = memory.Budget(free_gib - memory.resident_gib(wave))
+                _run_wave([jobs[each.workload] for each in wave], budget, out)
+        finally:
+            _stop(list(jobs.values()))
+
+
+def run_toys(records: list[Record], settings: Settings, out: Path) -> None:
+    """They follow each other in one process, to save imports."""
+    worker = Worker("cpu")
     try:
-        for wave in memory.waves(list(records), free_gib, processes):
-            workers += [Worker(device) for _ in wave[len(workers) :]]
-            budget = memory.Budget(free_gib - memory.resident_gib(wave))
-            jobs = [Job(records[name], each, budget, settings) for name, each in zip(wave, workers)]
-            for phase, parallel in PHASES.items():
-                if device == "cuda" or phase not in GPU_ONLY:
-                    _run_phase(phase, jobs, len(jobs) if parallel else 1, out)
-            # The next wave needs processes without a profiler. Toys keep theirs, to save imports.
-            if device == "cuda":
-                _stop(workers)
+        for record in records:
+            job = Job(record, worker, settings)
+            for phase in TOY_PHASES:
+                phase(job)
+            results.store(out, record)
     finally:
-        _stop(workers)
+        worker.stop()
 
 
-def _run_phase(phase: Phase, jobs: list[Job], at_once: int, out: Path) -> None:
+def _run_wave(jobs: list[Job], budget: memory.Budget, out: Path) -> None:
     writing = Lock()
+    for job in jobs:
+        job.budget = budget
+    for phase, parallel in PHASES.items():
 
-    def advance(job: Job) -> None:
-        phase(job)
-        with writing:
-            results.merge(out, job.record)
+        def advance(job: Job, phase: Phase = phase) -> None:
+            phase(job)
+            with writing:
+                results.store(out, job.record)
 
+        _in_threads(advance, jobs, len(jobs) if parallel else 1)
+    _stop(jobs)
+
+
+def _in_threads(phase: Phase, jobs: list[Job], at_once: int) -> None:
     with ThreadPoolExecutor(at_once) as threads:
         try:
-            list(threads.map(advance, jobs))
+            list(threads.map(phase, jobs))
         except BaseException:
             # Leaving the executor waits for its threads, which an interrupt should not have to.
             for job in jobs:
-                job.cancel()
+                job.stop()
             raise
 
 
-def _stop(workers: list[Worker]) -> None:
+def _stop(jobs: list[Job]) -> None:
     """In parallel, since a process takes a while to give up its CUDA context."""
-    with ThreadPoolExecutor(len(workers) or 1) as threads:
-        list(threads.map(Worker.stop, workers))
+    _in_threads(Job.stop, jobs, len(jobs))

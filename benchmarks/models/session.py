@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,20 +16,20 @@ from torch import Tensor, nn
 
 from benchmarks.models import kernels, variants, wall, weights
 from benchmarks.models.subject import Step
-from benchmarks.models.variants import COMPILE, PATCHED_COMPILE
 from benchmarks.models.workloads import WORKLOADS
-from benchmarks.timing import CaptureError
 
 # For each variant, some fields of its Result.
 Figures = dict[str, dict[str, Any]]
 
 # By default each process would start a compiling subprocess for every core.
 COMPILE_THREADS = 4
+# Kernel time is steadier than wall time, so it is measured for this share of as long.
+TRACED_SHARE = 0.1
 
 
 class Failure(NamedTuple):
     traceback: str
-    fatal: bool  # The process cannot be used again.
+    fatal: bool = False  # The process cannot be used again.
 
 
 class Session:
@@ -36,12 +37,13 @@ class Session:
 
     def __init__(self, workload: str, device: str) -> None:
         torch.manual_seed(0)
-        self._device = device
-        self._subject = WORKLOADS[workload].build(torch.device(device), device == "cpu")
+        self._device, self._workload = device, WORKLOADS[workload]
+        self._subject = self._workload.build(torch.device(device), device == "cpu")
         self._models: dict[str, nn.Module] = {}
         self._steps: dict[str, Step] = {}
-        # This also loads the libraries' kernels, which the first variant would otherwise pay for.
-        self._expected = _output(self._subject.step(self._subject.model))
+        # This also loads the libraries' kernels, and has cuDNN plan for every length of the step.
+        # The first variant would otherwise pay for both.
+        self._expected = self._subject.run(self._subject.model)
 
     def describe(self) -> tuple[str, bool]:
         """The shape, and whether there is a second resolution."""
@@ -51,50 +53,52 @@ class Session:
         start = time.perf_counter()
         backend = "inductor" if self._device == "cuda" else "eager"
         model, coverage = variants.make(name, self._subject, backend)
-        step = self._subject.step(model)
+        step = partial(self._subject.run, model)
         wall.milliseconds(step, self._device)
         seconds = time.perf_counter() - start
         # A first call may take a path of its own, so a later one is what has to be right.
-        wall.milliseconds(step, self._device)
-        distance = _distance(_output(step), self._expected)
+        output, working_bytes = self._run_and_watch_memory(step)
+        weight_bytes = weights.size_in_bytes(model)
         self._models[name], self._steps[name] = model, step
-        figures = {"first_seconds": seconds, "distance": distance, **coverage}
-        return {name: {**figures, "weight_bytes": weights.size_in_bytes(model)}}
-
-    def time_wall(self, seconds: float) -> Figures:
-        # Besides finding the peaks, this round fills the allocator's cache.
-        peaks = {name: self._peak_bytes(step) for name, step in self._steps.items()}
-        figures: Figures = {
-            name: {"wall_ms": median, "peak_bytes": peaks[name]}
-            for name, median in wall.medians(self._steps, self._device, seconds).items()
+        figures = {
+            "first_seconds": seconds,
+            "distance": _distance(output, self._expected),
+            "weight_bytes": weight_bytes,
+            "peak_bytes": None if working_bytes is None else weight_bytes + working_bytes,
         }
-        if COMPILE in figures and PATCHED_COMPILE in figures:
-            pair = self._steps[PATCHED_COMPILE], self._steps[COMPILE]
-            speedup, error = wall.paired_speedup(*pair, self._device, 1.5 * seconds)
-            figures[PATCHED_COMPILE].update(paired_speedup=speedup, paired_error=error)
-        return figures
+        return {name: {**figures, **coverage}}
 
-    def load_profiler(self) -> None:
-        kernels.load_profiler()
+    def time_wall(self, seconds_each: float) -> Figures:
+        # The allocator's cache was emptied after the last request, and this fills it again.
+        next(iter(self._steps.values()))()
+        seconds = seconds_each * len(self._steps) * self._workload.patience
+        timings = wall.measure(self._steps, self._device, seconds, self._workload.steps_per_turn)
+        return {name: timing._asdict() for name, timing in timings.items()}
 
-    def time_kernels(self, seconds: float) -> Figures:
-        profiles = kernels.measure(self._steps, seconds)
-        return {name: profile._asdict() for name, profile in profiles.items()}
+    def start_trace(self) -> None:
+        self._trace = kernels.Trace()
+
+    def trace_steps(self, seconds_each: float) -> None:
+        self._trace.run(self._steps, TRACED_SHARE * seconds_each * len(self._steps))
+
+    def read_trace(self) -> Figures:
+        return {name: profile._asdict() for name, profile in self._trace.read().items()}
 
     def resize(self, name: str) -> Figures:
         """Comes last, since a compiled model goes on to use its dynamic-shape kernels."""
         assert self._subject.resized
         # Plans that cuDNN makes for the new size would otherwise count against the first variant.
-        self._subject.resized(self._subject.model).run()
-        elapsed = wall.milliseconds(self._subject.resized(self._models[name]), self._device)
-        return {name: {"resized_seconds": elapsed / 1e3}}
+        self._subject.resized(self._subject.model)
+        step = partial(self._subject.resized, self._models[name])
+        return {name: {"resized_seconds": wall.milliseconds(step, self._device) / 1e3}}
 
-    def _peak_bytes(self, step: Step) -> int | None:
+    def _run_and_watch_memory(self, step: Step) -> tuple[Tensor, int | None]:
+        """The output, and the most that the step held beyond what was allocated before it."""
         if self._device != "cuda":
-            return None
+            return step(), None
         torch.cuda.reset_peak_memory_stats()
-        wall.milliseconds(step, self._device)
-        return torch.cuda.max_memory_allocated()
+        before = torch.cuda.memory_allocated()
+        return step(), torch.cuda.max_memory_allocated() - before
 
 
 _session: Session | None = None
@@ -116,6 +120,7 @@ def load(workload: str, device: str) -> tuple[str, bool] | Failure:
     def start() -> tuple[str, bool]:
         global _session
         _session = None
+        _configure_libraries()
         gc.unfreeze()
         torch.compiler.reset()
         _session = Session(workload, device)
@@ -130,9 +135,10 @@ def call(method: Callable[..., Any], arguments: tuple[Any, ...], device: str) ->
 
 def _configure_libraries() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # Whisper's `generate` warns in every call.
     torch._inductor.config.compile_threads = COMPILE_THREADS
-    # A block that uses a cache is compiled once for each layer and variant. Past the limit it
-    # would silently run eagerly.
+    # A block is compiled once for each variant and shape. Past the limit it would silently run
+    # eagerly.
     torch._dynamo.config.recompile_limit = 64
     torch._dynamo.config.fail_on_recompile_limit_hit = True
 
@@ -140,17 +146,11 @@ def _configure_libraries() -> None:
 def _guarded(function: Callable[[], Any]) -> Any:
     try:
         return function()
-    except Exception as error:
+    except Exception:
         text = traceback.format_exc()
         # After a CUDA error the worker sends a summary of its own in place of this reply.
         print(text, file=sys.stderr, flush=True)
-        return Failure(text, fatal=isinstance(error, CaptureError))
-
-
-def _output(step: Step) -> Tensor:
-    output = step.run().to("cpu", copy=True)
-    step.reset()
-    return output
+        return Failure(text)
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -2,16 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class Step:
-    """`run` is timed. `reset` is not, and makes the next run the same work again."""
-
-    run: Callable[[], Tensor]
-    reset: Callable[[], object] = lambda: None
+# One call of a variant, as a user makes it. Each call does the same work, and returns its result.
+Step = Callable[[], Tensor]
 
 
 def compile_blocks(model: nn.Module, backend: str) -> None:
@@ -24,12 +20,25 @@ def compile_blocks(model: nn.Module, backend: str) -> None:
         block.compile(backend=backend)
 
 
+def backpropagate(loss: Tensor, model: nn.Module, early: Tensor) -> Tensor:
+    """Returns the gradient of `early`, and frees the others as a training loop does.
+
+    The loss of random weights is the same for any model. An early parameter's gradient depends on
+    every block, in both directions.
+    """
+    loss.backward()
+    gradient = early.grad
+    assert gradient is not None
+    model.zero_grad()
+    return gradient
+
+
 @dataclass(frozen=True)
 class Subject:
     """The functions take a variant of `model`. `resized` is the step at another resolution."""
 
     model: nn.Module
     shape: str
-    step: Callable[[nn.Module], Step]
-    resized: Callable[[nn.Module], Step] | None = None
+    run: Callable[[Any], Tensor]
+    resized: Callable[[Any], Tensor] | None = None
     compile: Callable[[nn.Module, str], None] = compile_blocks

@@ -1,14 +1,14 @@
-"""What a patched model has to reach. Each target is a ratio within one run on one GPU."""
+"""What a patched model has to reach. Each target is a ratio of wall times within one run."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import NamedTuple
 
 from benchmarks.models import variants as v
 from benchmarks.models.results import Record, Result
 from benchmarks.models.workloads import WORKLOADS
 
-# Well above bf16's noise, and below the distance of about 1 that a wrong norm makes.
+# Well above bf16's noise, and below the distance that a wrong norm makes.
 MOST_DISTANCE = 0.2
-# Random weights amplify FP8's error, to about 0.25 in the language models' few blocks.
 MOST_QUANTIZED_DISTANCE = 0.5
 
 
@@ -17,58 +17,62 @@ class Target(NamedTuple):
     variant: str
     baseline: str
     least_speedup: float
-    clock: Literal["kernel", "wall", "paired wall"] = "kernel"
+
+
+class Verdict(NamedTuple):
+    text: str
+    speedup: float | None = None
+    error: float | None = None  # The speed-up's standard error.
+
+
+def _wherever_run(variant: str, baseline: str, least_speedup: float) -> list[Target]:
+    return [
+        Target(name, variant, baseline, least_speedup)
+        for name, workload in WORKLOADS.items()
+        if {variant, baseline} <= set(workload.variants)
+    ]
 
 
 AS_FAST_AS_COMPILE = (
-    *("qwen3-prefill", "qwen3-training", "qwen3-graph"),
-    *("llama-prefill", "llama-training", "llama-graph"),
-    *("flux", "wan", "ltx-video", "qwen-image"),
+    *("qwen3-prefill", "llama-prefill", "qwen3-training", "llama-training"),
+    *("flux", "qwen-image", "wan", "ltx-video"),
 )
+EAGER_GENERATE = ("qwen3-generate", "llama-generate", "qwen3-moe-generate", "gpt-oss-generate")
 TARGETS = (
-    *(Target(name, v.PATCHED, v.COMPILE, 1 / 1.03) for name in AS_FAST_AS_COMPILE),
-    Target("qwen3-training", v.PATCHED, v.LIGER, 1),
-    Target("llama-training", v.PATCHED, v.LIGER, 1),
-    Target("qwen3-decode", v.PATCHED, v.STOCK, 1.85, "wall"),
-    Target("qwen3-decode", v.PATCHED, v.RMS_NORM, 1, "wall"),
+    *_wherever_run(v.PATCHED, v.STOCK, 0.98),
+    Target("qwen3-generate", v.PATCHED, v.STOCK, 1.7),
+    Target("qwen3-generate", v.PATCHED, v.RMS_NORM, 1),
+    *(Target(name, v.PATCHED, v.COMPILE, 1 / 1.05) for name in AS_FAST_AS_COMPILE),
+    *_wherever_run(v.PATCHED, v.LIGER, 1),
+    *_wherever_run(v.PATCHED_COMPILE, v.COMPILE, 0.98),
+    *(Target(name, v.FP8, v.PATCHED, 1 / 1.1) for name in EAGER_GENERATE),
+    Target("qwen3-8b-prefill", v.FP8, v.PATCHED, 1),
+    Target("flux", v.FP8, v.PATCHED, 1),
     Target("qwen3-prefill", v.FP8, v.STOCK, 2.4),
     Target("llama-prefill", v.FP8, v.STOCK, 2.0),
     Target("qwen3-prefill", v.FP8, v.TORCHAO_COMPILE, 1 / 1.03),
     Target("llama-prefill", v.FP8, v.TORCHAO_COMPILE, 1 / 1.03),
-    Target("sdxl", v.PATCHED, v.STOCK, 1),
-    Target("sdxl-training", v.PATCHED, v.STOCK, 1),
-    Target("flux-vae", v.PATCHED, v.STOCK, 2.2),
+    Target("flux-vae", v.PATCHED, v.STOCK, 2.45),
     Target("flux-vae", v.PATCHED, v.COMPILE, 1),
-    Target("flux-vae", v.PATCHED_CHANNELS_LAST, v.STOCK, 2.7),
+    Target("flux-vae", v.PATCHED_CHANNELS_LAST, v.STOCK, 3),
     Target("wan-vae", v.PATCHED, v.STOCK, 1.3),
     Target("ltx-video-vae", v.PATCHED, v.STOCK, 1.25),
-    *(
-        Target(name, v.PATCHED_COMPILE, v.COMPILE, 1 / 1.02, "paired wall")
-        for name, workload in WORKLOADS.items()
-        if v.PATCHED_COMPILE in workload.variants
-    ),
 )
 
 
-def judge(target: Target, records: dict[str, Record]) -> tuple[float | None, str]:
-    """The speed-up, if it was measured, and the verdict."""
+def judge(target: Target, records: dict[str, Record]) -> Verdict:
     record = records.get(target.workload, Record(target.workload, {}))
     result = record.variants.get(target.variant, Result())
     baseline = record.variants.get(target.baseline, Result())
-    speedup = {
-        "kernel": ratio(baseline.kernel_ms, result.kernel_ms),
-        "wall": ratio(baseline.wall_ms, result.wall_ms),
-        "paired wall": result.paired_speedup,
-    }[target.clock]
     if result.error:
-        return speedup, "MISSED: failed"
+        return Verdict("MISSED: failed")
     if is_wrong(target.variant, result):
-        return speedup, "MISSED: wrong result"
+        return Verdict("MISSED: wrong result")
+    speedup = ratio(baseline.wall_ms, result.wall_ms)
     if speedup is None:
-        return None, "no figure" if record.error or baseline.error else "not run"
-    verdict = "met" if speedup >= target.least_speedup else "MISSED"
-    one_run = target.clock == "paired wall" or result.date == baseline.date
-    return speedup, verdict if one_run else f"{verdict}, across runs"
+        return Verdict("no figure" if record.error or baseline.error else "not run")
+    error = speedup * math.hypot(result.wall_error or 0, baseline.wall_error or 0)
+    return Verdict("met" if speedup >= target.least_speedup else "MISSED", speedup, error)
 
 
 def is_wrong(variant: str, result: Result) -> bool:

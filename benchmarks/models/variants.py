@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 import normkern as nk
 from benchmarks.models.subject import Subject
-from normkern.quantization.recipes import recipe_for
 from normkern.models.selection import select
+from normkern.quantization.recipes import recipe_for
 
 NAMES = (
     STOCK := "stock",
@@ -30,6 +30,8 @@ NAMES = (
 )
 TORCHAO = "torchao"
 QUANTIZED = (FP8, TORCHAO_COMPILE)
+# Each waits for Inductor or Triton before its first result.
+COMPILING = (COMPILE, PATCHED_COMPILE, LIGER, TORCHAO_COMPILE)
 GPU_PACKAGES = {LIGER: "liger_kernel", TORCHAO_COMPILE: "torchao"}
 
 

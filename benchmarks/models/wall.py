@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -14,54 +15,54 @@ from benchmarks.models.subject import Step
 FEWEST_ROUNDS = 4
 
 
-def rounds(names: Iterable[str], seconds: float, most: float = math.inf) -> Iterator[list[str]]:
+class Timing(NamedTuple):
+    wall_ms: float
+    wall_error: float  # The standard error of that median, as a share of it.
+    rounds: int
+
+
+def measure(
+    steps: dict[str, Step], device: str, seconds: float, steps_per_turn: int
+) -> dict[str, Timing]:
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for order in rounds(steps, seconds, FEWEST_ROUNDS):
+        for name in order:
+            times[name].append(milliseconds(steps[name], device, steps_per_turn))
+    return {name: summarise(each) for name, each in times.items()}
+
+
+def rounds(
+    names: Iterable[str], seconds: float, fewest: int, most: float = math.inf
+) -> Iterator[list[str]]:
     """The order of each round, until the time is up.
 
     A step inherits its clock speed from the one before, so the order is shuffled, not rotated.
     """
     order, shuffler = list(names), random.Random(0)
     deadline, count = time.perf_counter() + seconds, 0
-    while count < FEWEST_ROUNDS or (count < most and time.perf_counter() < deadline):
+    while count < fewest or (count < most and time.perf_counter() < deadline):
         yield shuffler.sample(order, len(order))
         count += 1
 
 
-def medians(steps: dict[str, Step], device: str, seconds: float) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for order in rounds(steps, seconds):
-        for name in order:
-            times[name].append(milliseconds(steps[name], device))
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def paired_speedup(step: Step, baseline: Step, device: str, seconds: float) -> tuple[float, float]:
-    """The speed-up of `step` and its standard error, for two steps that are too close for medians.
-
-    Each ratio comes from four runs in the order ABBA or BAAB, in which a steady drift cancels.
-    """
-    steps, ratios = {"step": step, "baseline": baseline}, []
-    for order in rounds(steps, seconds):
-        total = dict.fromkeys(steps, 0.0)
-        for name in order + order[::-1]:
-            total[name] += milliseconds(steps[name], device)
-        ratios.append(total["baseline"] / total["step"])
-    median = statistics.median(ratios)
-    deviation = statistics.median(abs(ratio - median) for ratio in ratios)
+def summarise(times: list[float]) -> Timing:
+    median = statistics.median(times)
+    deviation = statistics.median(abs(each / median - 1) for each in times)
     # For normal noise, 1.48 makes this deviation a standard one, and a median's error is 1.25
     # times a mean's.
-    return median, 1.48 * 1.25 * deviation / math.sqrt(len(ratios))
+    return Timing(median, 1.48 * 1.25 * deviation / math.sqrt(len(times)), len(times))
 
 
-def milliseconds(step: Step, device: str) -> float:
+def milliseconds(step: Step, device: str, count: int = 1) -> float:
+    """The mean of `count` steps back to back. The host may run ahead, as in a user's loop."""
     synchronize = torch.get_device_module(device).synchronize
     gc.disable()
     try:
         synchronize()
         start = time.perf_counter()
-        step.run()
+        for _ in range(count):
+            step()
         synchronize()
-        elapsed = time.perf_counter() - start
+        return (time.perf_counter() - start) * 1e3 / count
     finally:
         gc.enable()
-    step.reset()
-    return elapsed * 1e3

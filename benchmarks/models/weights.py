@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 
-def transformers_model(family: str, device: torch.device, **settings: Any) -> Any:
+def transformers_model(auto_class: str, device: torch.device, family: str, **settings: Any) -> Any:
     import transformers
 
     config = transformers.AutoConfig.for_model(family, **settings)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = getattr(transformers, auto_class).from_config(config, dtype=torch.bfloat16)
     return _with_random_norms(model).eval()
 
 

@@ -8,23 +8,16 @@ import torch
 
 from benchmarks.models import autoencoders, denoisers, language
 from benchmarks.models import variants as v
-from benchmarks.models.language import (
-    GPT_OSS_20B,
-    LLAMA_8B,
-    QWEN3_1_7B,
-    QWEN3_30B_A3B,
-    WHOLE_QWEN3_1_7B,
-)
+from benchmarks.models.configs import GPT_OSS_20B, LLAMA_8B, QWEN3_1_7B, QWEN3_8B, QWEN3_30B_A3B
+from benchmarks.models.language import compiled_generate, generate, prefill, training
 from benchmarks.models.subject import Subject
 
 EAGER = (v.STOCK, v.PATCHED)
+EAGER_AND_FP8 = (*EAGER, v.FP8)
 COMPILED = (v.COMPILE, v.PATCHED_COMPILE)
 USUAL = (*EAGER, *COMPILED)
-LANGUAGE = (*EAGER, v.RMS_NORM, *COMPILED)
-PREFILL = (*LANGUAGE, *v.QUANTIZED)
-GRAPH = (*LANGUAGE, v.FP8)
-DECODE = (*EAGER, v.RMS_NORM, v.FP8)
-TRAINING = (*EAGER, v.RMS_NORM, v.LIGER, *COMPILED)
+PREFILL = (*USUAL, *v.QUANTIZED)
+TRAINING = (*EAGER, v.LIGER, *COMPILED)
 LAYOUTS = (*EAGER, v.CHANNELS_LAST, v.PATCHED_CHANNELS_LAST, *COMPILED)
 
 
@@ -32,42 +25,62 @@ LAYOUTS = (*EAGER, v.CHANNELS_LAST, v.PATCHED_CHANNELS_LAST, *COMPILED)
 class Workload:
     build: Callable[[torch.device, bool], Subject]
     variants: tuple[str, ...]
-    # Estimates, rounded up. The weights stay on the GPU; the rest is freed after each request.
+    # Estimates, rounded up. The variants share the weights, and each quantised one adds its codes.
+    # Those stay on the GPU, while the working memory is freed after each request.
     weights_gib: float
     working_gib: float
+    codes_gib: float = 0
+    # How many steps run back to back. One is enough where it lasts a quarter of a second.
+    steps_per_turn: int = 2
     # A step that waits on the host is noisier, and is timed for this many times as long.
     patience: float = 1
 
 
+_generation = partial(Workload, working_gib=1.5, steps_per_turn=1, patience=3)
+
+# Neighbours share the GPU. Traces of `generate` are slow to read, so those are read side by side.
 WORKLOADS = {
-    "qwen3-prefill": Workload(partial(language.prefill, QWEN3_1_7B), PREFILL, 1.7, 1),
-    "qwen3-training": Workload(partial(language.training, QWEN3_1_7B), TRAINING, 0.9, 10),
-    "qwen3-graph": Workload(partial(language.graph_decode, QWEN3_1_7B), GRAPH, 1.4, 0.5),
-    "qwen3-decode": Workload(
-        partial(language.eager_decode, WHOLE_QWEN3_1_7B), DECODE, 4.8, 1, patience=5
+    "qwen3-generate": _generation(
+        partial(generate, QWEN3_1_7B), (*EAGER, v.RMS_NORM, v.FP8), 3.3, codes_gib=1.4
     ),
-    "qwen3-generate": Workload(
-        partial(language.generate, {**QWEN3_1_7B, "num_hidden_layers": 4}),
-        COMPILED,
-        0.6,
-        0.5,
-        patience=3,
+    "llama-generate": _generation(partial(generate, LLAMA_8B), EAGER_AND_FP8, 15, codes_gib=6.6),
+    "qwen3-moe-generate": _generation(
+        partial(generate, QWEN3_30B_A3B), EAGER_AND_FP8, 15.2, codes_gib=0.3
     ),
-    "llama-prefill": Workload(partial(language.prefill, LLAMA_8B), PREFILL, 3.5, 1.5),
-    "llama-training": Workload(partial(language.training, LLAMA_8B), TRAINING, 1.8, 9),
-    "llama-graph": Workload(partial(language.graph_decode, LLAMA_8B), GRAPH, 2.8, 0.5),
-    "qwen3-moe-prefill": Workload(partial(language.prefill, QWEN3_30B_A3B), USUAL, 2.4, 2),
+    "gpt-oss-generate": _generation(
+        partial(generate, GPT_OSS_20B), EAGER_AND_FP8, 11.4, codes_gib=0.2
+    ),
+    "qwen3-compiled-generate": _generation(partial(compiled_generate, QWEN3_1_7B), COMPILED, 3.5),
+    "whisper": _generation(language.whisper, EAGER, 2.9, patience=6),
+    "bert-1": Workload(partial(language.bert, 1), EAGER, 0.3, 0.5, steps_per_turn=8, patience=2),
+    "bert-32": Workload(partial(language.bert, 32), EAGER, 0.3, 0.5, steps_per_turn=8, patience=2),
+    "qwen3-8b-prefill": Workload(
+        partial(prefill, QWEN3_8B, (1, 2048), cache=True), EAGER_AND_FP8, 15.3, 1.5, codes_gib=6.5
+    ),
+    "qwen3-prefill": Workload(
+        partial(prefill, QWEN3_1_7B, (4, 2048)), PREFILL, 3.3, 1, codes_gib=1.4
+    ),
+    "llama-prefill": Workload(partial(prefill, LLAMA_8B, (4, 2048)), PREFILL, 15, 2, codes_gib=6.6),
+    "qwen3-moe-prefill": Workload(partial(prefill, QWEN3_30B_A3B, (4, 2048)), USUAL, 15.2, 2),
     # Its attention is eager and stores every score, which would dominate longer sequences.
-    "gpt-oss-prefill": Workload(
-        partial(language.prefill, GPT_OSS_20B, batch=(16, 512)), USUAL, 3.2, 3
+    "gpt-oss-prefill": Workload(partial(prefill, GPT_OSS_20B, (16, 512)), USUAL, 11.4, 3.5),
+    "qwen3-training": Workload(
+        partial(training, QWEN3_1_7B, (4, 2048)), TRAINING, 3.3, 45, steps_per_turn=1
     ),
-    "flux": Workload(denoisers.flux, (*USUAL, *v.QUANTIZED), 4.3, 1),
-    "wan": Workload(denoisers.wan, USUAL, 0.5, 1),
-    "ltx-video": Workload(denoisers.ltx_video, USUAL, 1.1, 1),
-    "qwen-image": Workload(denoisers.qwen_image, USUAL, 2.0, 1),
-    "sdxl": Workload(denoisers.sdxl, EAGER, 1.8, 2),
-    "sdxl-training": Workload(denoisers.sdxl_training, EAGER, 1.8, 6),
+    # The activations of four sequences would not fit in 80 GB.
+    "llama-training": Workload(
+        partial(training, LLAMA_8B, (2, 2048)), TRAINING, 15, 42, steps_per_turn=1
+    ),
+    "flux": Workload(denoisers.flux, (*USUAL, v.FP8), 22.2, 1.5, codes_gib=8.1),
+    "qwen-image": Workload(denoisers.qwen_image, USUAL, 38.1, 1),
+    "wan": Workload(denoisers.wan, USUAL, 2.8, 1),
+    "ltx-video": Workload(denoisers.ltx_video, USUAL, 3.6, 1),
+    "sd15": Workload(denoisers.sd15, EAGER, 1.7, 1, steps_per_turn=3, patience=3),
+    "sdxl": Workload(denoisers.sdxl, EAGER, 4.8, 2, patience=3),
+    "sdxl-training": Workload(
+        denoisers.sdxl_training, EAGER, 4.8, 18, steps_per_turn=1, patience=3
+    ),
     "flux-vae": Workload(autoencoders.flux, LAYOUTS, 0.5, 5),
-    "wan-vae": Workload(autoencoders.wan, EAGER, 0.3, 8),
+    "wan-vae": Workload(autoencoders.wan, EAGER, 0.3, 8, steps_per_turn=1),
     "ltx-video-vae": Workload(autoencoders.ltx_video, EAGER, 0.8, 4),
 }

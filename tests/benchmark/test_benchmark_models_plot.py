@@ -7,21 +7,25 @@ plot = pytest.importorskip("benchmarks.models.plot", exc_type=ImportError)
 
 
 def record(workload, **variants):
-    return Record(workload, {"gpu": "Test GPU"}, variants=variants)
+    return Record(workload, {"gpu": "Test GPU", "cpu": "Test CPU"}, variants=variants)
 
 
-def test_it_draws_speedups_and_leaves_out_wrong_and_missing_results():
-    flux = record("flux", stock=Result(kernel_ms=12), patched=Result(kernel_ms=8, distance=0.01))
-    wan = record("wan", stock=Result(kernel_ms=6), patched=Result(kernel_ms=1, distance=0.9))
+def test_bars_go_by_wall_time_and_leave_out_wrong_and_missing_results():
+    stock = Result(wall_ms=12, kernel_ms=10)
+    flux = record("flux", stock=stock, patched=Result(wall_ms=16, kernel_ms=5, distance=0.01))
+    wan = record("wan", stock=stock, patched=Result(wall_ms=1, kernel_ms=1, distance=0.9))
     (axes,) = plot.draw([flux, wan]).axes
-    heights = {bars.get_label(): list(bars.datavalues) for bars in axes.containers if bars}
-    assert heights == {"stock": [1, 1], "nk.patch": [1.5]}
+    assert [(bars.get_label(), *bars.datavalues) for bars in axes.containers] == [
+        ("nk.patch", 0.75)
+    ]
+    marks = {line.get_label(): line.get_ydata()[0] for line in axes.lines}
+    assert marks == {"stock": 1, "the same by GPU time": 2}
 
 
-def test_it_writes_beside_the_results(tmp_path):
-    results.merge(tmp_path, record("flux", stock=Result(kernel_ms=12)))
+def test_it_writes_beside_the_results_and_names_the_machine(tmp_path):
+    results.store(tmp_path, record("flux", stock=Result(wall_ms=12)))
     plot.main([str(tmp_path)])
-    assert "Test GPU" in (tmp_path / "models.svg").read_text()
+    assert "Test GPU; Test CPU" in (tmp_path / "models.svg").read_text()
 
 
 def test_a_folder_without_results_is_an_error(tmp_path):

@@ -1,5 +1,6 @@
 """The model benchmark: toy runs, its bookkeeping, and its reading of a profiler's trace."""
 
+import re
 import threading
 from dataclasses import replace
 from functools import partial
@@ -7,13 +8,12 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.models import kernels, memory, results, session, variants
-from benchmarks.models.__main__ import main
+from benchmarks.models import kernels, memory, results, schedule, session, variants, wall, weights
+from benchmarks.models.__main__ import main, parse
 from benchmarks.models.job import Job, Settings
 from benchmarks.models.results import Kernel, Record, Result
-from benchmarks.models.subject import Step
 from benchmarks.models.targets import TARGETS, Target, judge
-from benchmarks.models.variants import COMPILE, PATCHED, PATCHED_COMPILE, RMS_NORM, STOCK
+from benchmarks.models.variants import COMPILE, FP8, PATCHED, RMS_NORM, STOCK
 from benchmarks.models.workloads import WORKLOADS
 from benchmarks.worker import WorkerError
 
@@ -34,8 +34,12 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def record(gpu="H100", date="today", **variants):
-    return Record("flux", {"gpu": gpu, "date": date, "versions": {}}, variants=variants)
+def record(workload="flux", **variants):
+    return Record(workload, {"gpu": "H100", "cpu": "Xeon", "versions": {}}, variants=variants)
+
+
+def planned(name):
+    return record(name, **{variant: Result() for variant in WORKLOADS[name].variants})
 
 
 def test_a_toy_run_stores_its_results_and_prints_them_again(tmp_path, capsys):
@@ -45,9 +49,9 @@ def test_a_toy_run_stores_its_results_and_prints_them_again(tmp_path, capsys):
     assert (*stored.variants, variants.TORCHAO_COMPILE) == WORKLOADS["llama-prefill"].variants
     for name, result in stored.variants.items():
         assert result.wall_ms > 0 and result.first_seconds > 0
-        assert result.distance < (0.05 if name == variants.FP8 else 0.02)
-    assert stored.variants[variants.FP8].weight_bytes < 0.7 * stored.variants[STOCK].weight_bytes
-    assert stored.variants[PATCHED_COMPILE].paired_speedup > 0
+        assert result.distance < (0.05 if name == FP8 else 0.02)
+    assert stored.variants[FP8].weight_bytes < 0.7 * stored.variants[STOCK].weight_bytes
+    assert stored.machine["cpu"] in printed
     assert f"patched {stored.variants[PATCHED].patched} modules" in printed
 
     main(["llama-prefill", "--report", str(tmp_path), "--kernels", PATCHED])
@@ -57,11 +61,62 @@ def test_a_toy_run_stores_its_results_and_prints_them_again(tmp_path, capsys):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_step_repeats_its_work(name):
     subject = WORKLOADS[name].build(CPU, True)
-    step = subject.step(subject.model)
-    first = step.run().clone()
-    step.reset()
+    first = subject.run(subject.model).clone()
     assert first.norm() > 0
-    assert torch.equal(step.run(), first)
+    assert torch.equal(subject.run(subject.model), first)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-generate", "qwen3-compiled-generate", "whisper"])
+def test_generate_makes_every_token_and_its_result_is_the_last_logits(name):
+    subject, calls = WORKLOADS[name].build(CPU, True), []
+    head = subject.model.get_output_embeddings()
+    head.register_forward_hook(lambda module, inputs, logits: calls.append(logits))
+    result = subject.run(subject.model)
+    assert f"{len(calls)} new tokens" in subject.shape
+    assert torch.equal(result, calls[-1][:, -1].float())
+
+
+@pytest.mark.parametrize(
+    ("name", "published_billions"),
+    [
+        ("qwen3-generate", 1.72),
+        ("qwen3-8b-prefill", 8.19),
+        ("llama-generate", 8.03),
+        ("bert-1", 0.11),
+        ("whisper", 1.54),
+        ("flux", 11.89),
+        ("qwen-image", 20.43),
+        ("wan", 1.42),
+        ("ltx-video", 1.92),
+        ("sd15", 0.86),
+        ("sdxl", 2.57),
+    ],
+)
+def test_a_model_is_whole_and_its_memory_is_planned_for(name, published_billions):
+    model = WORKLOADS[name].build(torch.device("meta"), False).model
+    assert round(model.num_parameters() / 1e9, 2) == published_billions
+    assert 0 <= WORKLOADS[name].weights_gib - weights.size_in_bytes(model) / 2**30 < 0.2
+
+
+def test_variants_alternate_and_a_turn_is_timed_without_a_wait_inside_it(monkeypatch):
+    events, milliseconds = [], {"a": 3, "b": 5}
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: events.append("|"))
+    monkeypatch.setattr(
+        wall.time, "perf_counter", lambda: sum(milliseconds.get(each, 0) for each in events) / 1e3
+    )
+    steps = {name: partial(events.append, name) for name in milliseconds}
+    timings = wall.measure(steps, "cpu", seconds=0.1, steps_per_turn=2)
+    assert re.fullmatch(r"(\|aa\|\|bb\||\|bb\|\|aa\|){7}", "".join(events))
+    assert {name: each.wall_ms for name, each in timings.items()} == pytest.approx(milliseconds)
+
+
+def test_one_slow_turn_moves_neither_the_median_nor_its_error():
+    assert wall.summarise([9, 10, 10, 11, 90]) == wall.summarise([9, 10, 10, 11, 12])
+    assert wall.summarise([9, 10, 10, 11, 90]) == pytest.approx((10, 0.083, 5), abs=1e-3)
+
+
+def test_an_eager_run_has_nothing_that_compiles():
+    assert parse(["--eager", "--variants", STOCK, COMPILE, "liger", FP8]).variants == [STOCK, FP8]
 
 
 def test_only_the_patched_variant_runs_the_kernels():
@@ -69,7 +124,7 @@ def test_only_the_patched_variant_runs_the_kernels():
     models = {name: variants.make(name, subject, "eager")[0] for name in (PATCHED, RMS_NORM, STOCK)}
     for name, model in models.items():
         with Launches() as seen:
-            subject.step(model).run()
+            subject.run(model)
         assert (seen.total > 0) == (name == PATCHED)
 
 
@@ -79,7 +134,7 @@ class LocalWorker:
     def __init__(self, fatal):
         self.fatal = fatal
 
-    def ask(self, function, *arguments, timeout):
+    def ask(self, function, *arguments, timeout, on_gpu):
         if arguments == (session.Session.warm_up, (self.fatal,)):
             session._session = None
             raise WorkerError("crashes", "the process died", fatal=True)
@@ -96,7 +151,7 @@ def run_job(monkeypatch):
 
     def run(fatal=None):
         flux = record(**{name: Result() for name in (STOCK, RMS_NORM, PATCHED)})
-        job = Job(flux, LocalWorker(fatal), memory.Budget(1), Settings(0, 1, resize=True))
+        job = Job(flux, LocalWorker(fatal), Settings(0, 1, resize=True))
         job.warm_up()
         job.time_wall()
         job.resize()
@@ -122,33 +177,58 @@ def test_a_workload_that_cannot_be_built_records_why(run_job, monkeypatch):
     assert "no such luck" in run_job().error
 
 
-def test_a_partial_run_joins_the_results_of_its_kind_of_gpu(tmp_path):
-    stock = Result("monday", wall_ms=3, kernels=[Kernel("add", 1.5, 2)])
-    results.merge(tmp_path, replace(record(), workload="wan"))
-    results.merge(tmp_path, record(stock=stock, patched=Result("monday", wall_ms=2)))
-    patched = Result("tuesday", wall_ms=1)
-    results.merge(tmp_path, record(patched=patched))
-    assert list(results.read(tmp_path)) == ["wan", "flux"]
-    assert results.read(tmp_path)["flux"].variants == {STOCK: stock, PATCHED: patched}
+def test_a_wave_is_imported_first_timed_in_turn_and_stopped_before_the_next(monkeypatch, tmp_path):
+    events = []
 
-    results.merge(tmp_path, record("H200", patched=patched))
-    assert results.read(tmp_path)["flux"].variants == {PATCHED: patched}
+    class LoggingWorker:
+        def __init__(self, device):
+            self.name = None
+
+        def ask(self, function, *arguments, timeout, on_gpu):
+            if function is session.call:
+                events.append((arguments[0].__name__, self.name))
+                return {STOCK: {"wall_ms": 1}}
+            self.name = arguments[0]
+            events.append((function.__name__ if on_gpu else "off the GPU", self.name))
+            return "a shape", False
+
+        def stop(self):
+            events.append(("stop", self.name))
+
+    monkeypatch.setattr(schedule, "Worker", LoggingWorker)
+    monkeypatch.setattr(memory, "usable_gib", lambda: 44)
+    records = [record(name, stock=Result()) for name in ("flux", "qwen-image", "sdxl")]
+    schedule.run(records, 3, Settings(0, 1, resize=False), tmp_path)
+
+    assert [event for event, _ in events[:3]] == ["off the GPU"] * 3
+    first_wave = events[3 : events.index(("load", "qwen-image"))]
+    assert {name for _, name in first_wave} == {"flux", "sdxl"}
+    phases = ("time_wall", "start_trace", "trace_steps", "read_trace", "stop")
+    assert [event for event, _ in first_wave[4:]] == [each for each in phases for _ in range(2)]
+    assert results.read(tmp_path) == {each.workload: each for each in records}
+
+
+def test_a_run_replaces_all_variants_of_its_workloads_and_keeps_the_other_workloads(tmp_path):
+    wan = record("wan", stock=Result(wall_ms=3, kernels=[Kernel("add", 1.5, 2)]))
+    later = record(patched=Result(wall_ms=1))
+    for each in (wan, record(stock=Result(wall_ms=3), patched=Result(wall_ms=2)), later):
+        results.store(tmp_path, each)
+    assert results.read(tmp_path) == {"wan": wan, "flux": later}
 
 
 @pytest.mark.parametrize(
     ("patched", "verdict"),
     [
-        (Result(kernel_ms=10.29, wall_ms=99), "met"),
-        (Result(kernel_ms=10.31, wall_ms=1), "MISSED"),
-        (Result("later", kernel_ms=9), "met, across runs"),
-        (Result(kernel_ms=1, distance=float("nan")), "MISSED: wrong result"),
+        (Result(wall_ms=10.49, kernel_ms=99), "met"),
+        (Result(wall_ms=10.51, kernel_ms=1), "MISSED"),
+        (Result(wall_ms=1, distance=float("nan")), "MISSED: wrong result"),
         (Result(error="crashes"), "MISSED: failed"),
-        (Result(), "not run"),
+        (Result(kernel_ms=1), "not run"),
     ],
 )
-def test_verdicts(patched, verdict):
+def test_verdicts_go_by_wall_time(patched, verdict):
     flux = record(patched=patched, compile=Result(kernel_ms=10, wall_ms=10))
-    assert judge(Target("flux", PATCHED, COMPILE, 1 / 1.03), {"flux": flux})[1] == verdict
+    assert judge(Target("flux", PATCHED, COMPILE, 1 / 1.05), {"flux": flux}).text == verdict
 
 
 def test_every_target_compares_variants_that_are_run():
@@ -156,13 +236,18 @@ def test_every_target_compares_variants_that_are_run():
         assert {target.variant, target.baseline} <= set(WORKLOADS[target.workload].variants)
 
 
-def test_an_h100_takes_every_workload_at_once_and_a_smaller_gpu_takes_turns():
-    names = list(WORKLOADS)
-    assert memory.waves(names, 75, 32) == [names]
-    waves = memory.waves(names, 24, 32)
-    assert sorted(name for wave in waves for name in wave) == sorted(names)
+def test_each_wave_fits_on_an_h100():
+    waves = memory.waves([planned(name) for name in WORKLOADS], 75)
+    assert sorted(each.workload for wave in waves for each in wave) == sorted(WORKLOADS)
     for wave in waves:
-        assert memory.resident_gib(wave) + max(WORKLOADS[n].working_gib for n in wave) <= 24
+        working = max(WORKLOADS[each.workload].working_gib for each in wave)
+        assert memory.resident_gib(wave) + working <= 75
+
+
+def test_only_quantised_variants_add_to_the_weights():
+    alone = memory.resident_gib([record(stock=Result())])
+    assert memory.resident_gib([record(stock=Result(), patched=Result())]) == alone
+    assert memory.resident_gib([record(stock=Result(), fp8=Result())]) > alone + 8
 
 
 def test_a_request_waits_until_there_is_memory_for_it():
@@ -214,7 +299,8 @@ def test_the_floor(name, in_floor):
 
 def test_the_profiler_sees_each_launch(cuda):
     x = torch.randn(1024, 1024, device=cuda, dtype=torch.bfloat16)
-    steps = {"add": Step(lambda: x + x + x), "product": Step(partial(torch.mm, x, x))}
-    add, product = kernels.measure(steps, seconds=0).values()
+    trace = kernels.Trace()
+    trace.run({"add": lambda: x + x + x, "product": partial(torch.mm, x, x)}, seconds=0)
+    add, product = map(trace.read().get, ("add", "product"))
     assert add.launches == 2 and add.outside_floor_ms == pytest.approx(add.kernel_ms)
     assert product.outside_floor_ms < product.kernel_ms / 2
