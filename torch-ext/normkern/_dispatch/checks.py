@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from .overlap import Named, check_writes
+from .private import OpOverload, base_of, schema_of
 
 Choice = TypeVar("Choice")
 
@@ -34,7 +34,7 @@ def argument_types(operator: OpOverload, args: Sequence[Any]) -> None:
     """Each argument is of the kind that the operator's schema gives under its name."""
     if torch.compiler.is_dynamo_compiling():  # It cannot read a schema.
         return
-    for argument, value in zip(operator._schema.arguments, args):
+    for argument, value in zip(schema_of(operator).arguments, args):
         name, kind = argument.name, str(argument.type)
         if kind == "Tensor":
             required(name, value)
@@ -123,11 +123,10 @@ def before_copy(outputs: Named, replaceable: Named, others: Named) -> None:
     """`check_writes`, for outputs that `copy_` is to fill in place of a kernel."""
     for name, output in outputs.items():
         # `copy_` would refuse a leaf too, but only after an earlier output had been written.
-        if output is not None and output.requires_grad and torch.is_grad_enabled():
-            base = output if output._base is None else output._base
-            if base.is_leaf:
-                message = f"{name} is a leaf that requires a gradient, and cannot be written"
-                raise RuntimeError(message)
+        if output is None or not output.requires_grad:
+            continue
+        if torch.is_grad_enabled() and base_of(output).is_leaf:
+            raise RuntimeError(f"{name} is a leaf that requires a gradient, and cannot be written")
     tensors = [t for group in (outputs, replaceable, others) for t in group.values()]
     # The tensors of a trace have no addresses to compare.
     if not torch.compiler.is_dynamo_compiling() and all(map(_has_addresses, tensors)):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from .._ops import add_op_namespace_prefix, ops
 from .checks import argument_types
+from .private import OpOverload, call_cuda_kernel, schema_of
 from .routing import Function, autograd_kernel, router, versioning_kernel
 
 _library = torch.library.Library(add_op_namespace_prefix("").rstrip(":"), "FRAGMENT")
@@ -58,7 +58,7 @@ def define(
                 _library.impl(overload, kernel, "Autograd", with_keyset=True)
             else:
                 _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
-            if operator is default and default._schema.is_mutable:
+            if operator is default and schema_of(default).is_mutable:
                 kernel = versioning_kernel(default)
                 _library.impl(overload, kernel, "ADInplaceOrView", with_keyset=True)
             if name.endswith("_backward"):
@@ -89,7 +89,7 @@ def _fallback(family: str, operator: OpOverload, cpu: Function) -> Function:
             load_kernels(family)
         if not operator.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
             raise RuntimeError(f"the compiled normkern library has no kernel for {operator}")
-        return operator._op_dk(torch.DispatchKey.CUDA, *args)
+        return call_cuda_kernel(operator, *args)
 
     return fallback
 

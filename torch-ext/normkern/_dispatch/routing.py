@@ -3,6 +3,8 @@
 Every operator has two overloads with one kernel. The default one takes part in autograd, which
 costs more host time than a small launch does. The `direct` one does not, so it is used only when
 nothing could record the call and ask for its gradient later.
+
+PyTorch's private names: this module is built on the dispatcher's, and uses them directly.
 """
 
 from __future__ import annotations

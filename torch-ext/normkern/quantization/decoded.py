@@ -11,9 +11,9 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._dispatch import private
+from .._dispatch.private import OpOverload, tree_leaves, tree_map_only
 from ..quantized import Quantized
 
 
@@ -39,9 +39,7 @@ class DecodedWeight(Tensor):
     def __new__(
         cls, outline: Tensor, device: torch.device, decode: Callable[[], Tensor]
     ) -> DecodedWeight:
-        self = Tensor._make_wrapper_subclass(
-            cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device
-        )
+        self = private.tensor_without_storage(cls, outline, device)
         self.decode = decode
         return self
 
@@ -57,9 +55,9 @@ class DecodedWeight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        given = {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs}
-        written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
+        kwargs, arguments = kwargs or {}, private.schema_of(op).arguments
+        given = {**dict(zip((each.name for each in arguments), args)), **kwargs}
+        written = [given.get(each.name) for each in arguments if each.is_write]
         if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
             refuse_write()
         args, kwargs = tree_map_only(cls, lambda weight: weight.decode(), (args, kwargs))
@@ -71,6 +69,6 @@ class DecodedWeight(Tensor):
 
 def _guard_view(source: Tensor, result: Tensor) -> Tensor:
     """A write to a view, as in `weight.data += delta`, would otherwise be lost without a word."""
-    if torch._C._is_alias_of(result, source):  # type: ignore[attr-defined]
+    if private.is_alias_of(result, source):
         return DecodedWeight(result, result.device, lambda: result)
     return result

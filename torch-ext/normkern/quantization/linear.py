@@ -1,4 +1,7 @@
-"""The module that `quantize_model` installs."""
+"""The module that `quantize_model` installs.
+
+PyTorch's private names: as a subclass of `nn.Module`, it uses and overrides those of that class.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from typing import Any, Callable, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _is_any_autocast_enabled
 
+from .._dispatch.private import is_any_autocast_enabled
 from ..formats import Format
 from ..quantized import Quantized
 from . import products, state, trial
@@ -97,7 +100,7 @@ class QuantizedLinear(nn.Linear):
         if rows.format is not format and rows.format != format:
             raise ValueError(f"input must be a tensor or be in {format}, not in {rows.format}")
         codes = rows.data
-        if _is_any_autocast_enabled() and torch.is_autocast_enabled(codes.device.type):
+        if is_any_autocast_enabled() and torch.is_autocast_enabled(codes.device.type):
             dtype = torch.get_autocast_dtype(codes.device.type)
         shape = (*codes.shape[:-1], self.out_features)
         if 0 in shape:
@@ -128,6 +131,8 @@ class QuantizedLinear(nn.Linear):
         return super()._apply(convert_bias_only, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for callback in state.before_saving:
+            callback()
         for name, tensor in state.entries(self.quantized_weight, self.in_features).items():
             destination[prefix + name] = tensor
         if self.bias is not None:

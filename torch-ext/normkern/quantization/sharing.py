@@ -7,11 +7,11 @@ that call, so no codes outlive it or reach a CUDA graph that is captured later.
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from .._dispatch.private import version_and_address
 from ..formats import Format
 from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
@@ -36,7 +36,7 @@ class Offers:
 
 class _Offer:
     def __init__(self, rows: weakref.ref[Tensor], codes: Quantized | None) -> None:
-        self.rows, self.codes, self.state = rows, codes, _state(rows())
+        self.rows, self.codes, self.state = rows, codes, version_and_address(rows())
 
 
 _standing: weakref.WeakValueDictionary[int, _Offer] = weakref.WeakValueDictionary()
@@ -48,13 +48,9 @@ def codes_of(rows: Tensor, format: Format, *, reader_has_hooks: bool) -> Quantiz
     if reader_has_hooks:  # One might write through `.data`, which leaves the version as it is.
         _standing.pop(id(rows), None)
     offer = _standing.get(id(rows))
-    if offer is None or offer.state != _state(rows):
+    if offer is None or offer.state != version_and_address(rows):
         return quantize(rows, format)
     codes = offer.codes
     if codes is None or (codes.format is not format and codes.format != format):
         codes = offer.codes = quantize(rows, format)
     return codes
-
-
-def _state(rows: Any) -> tuple[int, int]:
-    return rows._version, rows.data_ptr()

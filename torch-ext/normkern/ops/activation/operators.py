@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._codes.buffers import Buffer
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, checks, define
 from ..quantize.producer import Producer, Rows
 from . import formulas
 from .options import SCHEMA, Gating
@@ -59,37 +58,20 @@ act_and_mul = define(
 )
 
 
-def _writes(out: Tensor, *inputs: Any) -> tuple[checks.Named, checks.Named, checks.Named]:
+def _reads(*inputs: Any) -> tuple[checks.Named, checks.Named]:
     gate, up, gating = operands(*inputs)
     if gating.gate == "even":
-        return {"out": out}, {}, {"input": inputs[0]}
-    return {"out": out}, {"input": gate, "up": up}, {}
+        return {}, {"input": inputs[0]}
+    return {"input": gate, "up": up}, {}
 
 
-def _check_out(out: Tensor, *inputs: Any) -> None:
-    gate, _, _ = operands(*inputs)
-    checks.like("out", out, gate, gate.dtype)
+def _on_copies(input: Tensor, up: Tensor | None, *packed: Any) -> Tensor:
+    """The backward pass reads both inputs, and `out` may be about to replace either."""
+    return act_and_mul(input.clone(), None if up is None else up.clone(), *packed)
 
 
-def _act_and_mul_out(out: Tensor, *inputs: Any) -> None:
-    _check_out(out, *inputs)
-    check_writes(*_writes(out, *inputs))
-    out.copy_(formulas.act_and_mul(*operands(*inputs)))
-
-
-def _compute_and_copy(out: Tensor, input: Tensor, up: Tensor | None, *packed: Any) -> None:
-    _check_out(out, input, up, *packed)
-    checks.before_copy(*_writes(out, input, up, *packed))
-    # The backward pass reads both inputs, and `out` may be about to replace either.
-    out.copy_(act_and_mul(input.clone(), None if up is None else up.clone(), *packed))
-
-
-act_and_mul_out = define(
-    "activation",
-    f"act_and_mul_out(Tensor(a!) out, {_INPUTS}) -> ()",
-    cpu=_act_and_mul_out,
-    fake=_check_out,
-    gradient=_compute_and_copy,
+act_and_mul_out = OutForm(_allocate, _reads, _act_and_mul, _on_copies).define(
+    "activation", f"act_and_mul_out(Tensor(a!) out, {_INPUTS}) -> ()"
 )
 
 

@@ -25,6 +25,6 @@ def check_inputs(
         raise ValueError(f"eps must not be negative, not {eps}")
 
 
-def writes(out: Tensor, *args: Tensor | None) -> tuple[checks.Named, ...]:
+def reads(*args: Tensor | None) -> tuple[checks.Named, checks.Named]:
     """For arguments that start with the input, the weight and the bias."""
-    return {"out": out}, {"input": args[0]}, {"weight": args[1], "bias": args[2]}
+    return {"input": args[0]}, {"weight": args[1], "bias": args[2]}

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, define, on_copy_of_input
 from . import formulas
-from .arguments import check_inputs, writes
+from .arguments import check_inputs, reads
 
 _INPUTS = "Tensor input, Tensor? weight, Tensor? bias, float eps, int flags"
 
@@ -35,23 +34,6 @@ def _of_channel_rmsnorm(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *(None if of is None else of.to(tensor.dtype) for of, tensor in found), None, None
 
 
-def _check_out(out: Tensor, input: Tensor, *args: Any) -> None:
-    checks.like("out", out, input, _allocate(input, *args).dtype)
-
-
-def _channel_rmsnorm_out(out: Tensor, *args: Any) -> None:
-    _check_out(out, *args)
-    check_writes(*writes(out, *args))
-    out.copy_(formulas.channel_rmsnorm(*args))
-
-
-def _compute_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
-    _check_out(out, input, *args)
-    checks.before_copy(*writes(out, input, *args))
-    # The backward pass reads the input, which `out` may be about to replace.
-    out.copy_(channel_rmsnorm(input.clone(), *args))
-
-
 channel_rmsnorm = define(
     "groupnorm",
     f"channel_rmsnorm({_INPUTS}) -> Tensor",
@@ -59,10 +41,6 @@ channel_rmsnorm = define(
     fake=_allocate,
     gradient=Gradient(_save, _of_channel_rmsnorm),
 )
-channel_rmsnorm_out = define(
-    "groupnorm",
-    f"channel_rmsnorm_out(Tensor(a!) out, {_INPUTS}) -> ()",
-    cpu=_channel_rmsnorm_out,
-    fake=_check_out,
-    gradient=_compute_and_copy,
-)
+channel_rmsnorm_out = OutForm(
+    _allocate, reads, formulas.channel_rmsnorm, on_copy_of_input(channel_rmsnorm)
+).define("groupnorm", f"channel_rmsnorm_out(Tensor(a!) out, {_INPUTS}) -> ()")

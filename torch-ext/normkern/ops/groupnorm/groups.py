@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, define, on_copy_of_input
 from . import formulas
-from .arguments import check_inputs, writes
+from .arguments import check_inputs, reads
 
 _INPUTS = "Tensor input, Tensor? weight, Tensor? bias, int num_groups, float eps, int flags"
 
@@ -47,21 +46,8 @@ def _of_groupnorm(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None
     return *found, None, None, None
 
 
-def _check_out(out: Tensor, input: Tensor, *args: Any) -> None:
-    checks.like("out", out, input, _allocate(input, *args)[0].dtype)
-
-
-def _groupnorm_out(out: Tensor, *args: Any) -> None:
-    _check_out(out, *args)
-    check_writes(*writes(out, *args))
-    out.copy_(_groupnorm(*args)[0])
-
-
-def _compute_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
-    _check_out(out, input, *args)
-    checks.before_copy(*writes(out, input, *args))
-    # The backward pass reads the input, which `out` may be about to replace.
-    out.copy_(groupnorm(input.clone(), *args)[0])
+def _without_moments(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    return lambda *args: function(*args)[0]
 
 
 def _gradient_formulas(grad: Tensor, _: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
@@ -92,13 +78,12 @@ groupnorm = define(
     fake=_allocate,
     gradient=Gradient(_save, _of_groupnorm),
 )
-groupnorm_out = define(
-    "groupnorm",
-    f"groupnorm_out(Tensor(a!) out, {_INPUTS}) -> ()",
-    cpu=_groupnorm_out,
-    fake=_check_out,
-    gradient=_compute_and_copy,
-)
+groupnorm_out = OutForm(
+    _without_moments(_allocate),
+    reads,
+    _without_moments(_groupnorm),
+    on_copy_of_input(_without_moments(groupnorm)),
+).define("groupnorm", f"groupnorm_out(Tensor(a!) out, {_INPUTS}) -> ()")
 backward = define(
     "groupnorm",
     f"groupnorm_backward(Tensor grad, Tensor moments, {_INPUTS}, bool for_input, bool for_weight,"

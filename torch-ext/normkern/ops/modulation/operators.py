@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, checks, define, on_copy_of_input
 from . import formulas, gradients
 
 SCHEMA = "Tensor scale, Tensor? shift, float offset, bool stepwise"
@@ -34,25 +33,8 @@ def _of_modulate(ctx: Any, grad: Tensor) -> gradients.Gradients:
     return *gradients.of_modulation(ctx, grad), None, None
 
 
-def _check_modulate_out(out: Tensor, input: Tensor, *args: Any) -> None:
-    checks.like("out", out, input, allocate_modulated(input, *args).dtype)
-
-
-def _modulate_writes(out: Tensor, *args: Any) -> tuple[checks.Named, ...]:
-    return {"out": out}, {"input": args[0]}, {"scale": args[1], "shift": args[2]}
-
-
-def _modulate_out(out: Tensor, *args: Any) -> None:
-    _check_modulate_out(out, *args)
-    check_writes(*_modulate_writes(out, *args))
-    out.copy_(formulas.modulate(*args))
-
-
-def _modulate_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
-    _check_modulate_out(out, input, *args)
-    checks.before_copy(*_modulate_writes(out, input, *args))
-    # The backward pass reads the input, which `out` may be about to replace.
-    out.copy_(modulate(input.clone(), *args))
+def _modulate_reads(*args: Any) -> tuple[checks.Named, checks.Named]:
+    return {"input": args[0]}, {"scale": args[1], "shift": args[2]}
 
 
 modulate = define(
@@ -62,13 +44,9 @@ modulate = define(
     fake=allocate_modulated,
     gradient=Gradient(_save_modulate, _of_modulate),
 )
-modulate_out = define(
-    "modulation",
-    f"modulate_out(Tensor(a!) out, Tensor input, {SCHEMA}) -> ()",
-    cpu=_modulate_out,
-    fake=_check_modulate_out,
-    gradient=_modulate_and_copy,
-)
+modulate_out = OutForm(
+    allocate_modulated, _modulate_reads, _modulate, on_copy_of_input(modulate)
+).define("modulation", f"modulate_out(Tensor(a!) out, Tensor input, {SCHEMA}) -> ()")
 
 
 def _allocate_sum(input: Tensor, residual: Tensor, input_scale: Tensor, _: bool) -> Tensor:
@@ -93,24 +71,8 @@ def _of_scaled_add(ctx: Any, grad: Tensor) -> gradients.Gradients:
     return of_input, of_residual, of_scale, None
 
 
-def _check_scaled_add_out(out: Tensor, input: Tensor, *args: Any) -> None:
-    checks.like("out", out, input, _allocate_sum(input, *args).dtype)
-
-
-def _scaled_add_writes(out: Tensor, *args: Any) -> tuple[checks.Named, ...]:
-    return {"out": out}, {"input": args[0], "residual": args[1]}, {"input_scale": args[2]}
-
-
-def _scaled_add_out(out: Tensor, *args: Any) -> None:
-    _check_scaled_add_out(out, *args)
-    check_writes(*_scaled_add_writes(out, *args))
-    out.copy_(_scaled_add(*args))
-
-
-def _add_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
-    _check_scaled_add_out(out, input, *args)
-    checks.before_copy(*_scaled_add_writes(out, input, *args))
-    out.copy_(scaled_add(input.clone(), *args))
+def _scaled_add_reads(*args: Any) -> tuple[checks.Named, checks.Named]:
+    return {"input": args[0], "residual": args[1]}, {"input_scale": args[2]}
 
 
 scaled_add = define(
@@ -120,10 +82,6 @@ scaled_add = define(
     fake=_allocate_sum,
     gradient=Gradient(_save_scaled_add, _of_scaled_add),
 )
-scaled_add_out = define(
-    "modulation",
-    f"scaled_add_out(Tensor(a!) out, {_SCALED_ADD}) -> ()",
-    cpu=_scaled_add_out,
-    fake=_check_scaled_add_out,
-    gradient=_add_and_copy,
-)
+scaled_add_out = OutForm(
+    _allocate_sum, _scaled_add_reads, _scaled_add, on_copy_of_input(scaled_add)
+).define("modulation", f"scaled_add_out(Tensor(a!) out, {_SCALED_ADD}) -> ()")

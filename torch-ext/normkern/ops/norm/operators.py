@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, checks, define
 from . import formulas
 from .gradients import NormGradients
 from .options import SCHEMA, NormOptions, Packed
@@ -66,13 +65,13 @@ class NormOperators:
             fake=self._allocate_add_norm,
             gradient=Gradient(gradients.save_add_norm, gradients.of_add_norm),
         )
-        self.norm_out = define(
+        out_form = OutForm(
+            self._allocate_out, _reads, self._results, self._results_of_copies, ("out", "residual")
+        )
+        self.norm_out = out_form.define(
             family,
             f"{family}_out(Tensor(a!) out, Tensor(b!)? summed, {_PARAMETERS}, Tensor? residual,"
             f" Tensor? input_scale, {SCHEMA}) -> ()",
-            cpu=self._norm_out,
-            fake=self._check_norm_out,
-            gradient=self._compute_and_copy,
         )
 
     def add_norm_in_place(
@@ -121,39 +120,35 @@ class NormOperators:
         check_inputs(input, weight, bias, residual, scale, None, options.eps)
         return _new_result(input, options.out_dtype, options), _new_result(residual, None, options)
 
-    def _add_norm(self, *args: Any) -> tuple[Tensor, Tensor]:
-        out, summed = self._allocate_add_norm(*args)
-        self._norm_out(out, summed, *args)
-        return out, summed
+    def _add_norm(
+        self, input: Tensor, weight: Any, bias: Any, residual: Tensor, scale: Any, *packed: Any
+    ) -> tuple[Tensor, Tensor]:
+        out, summed = self._allocate_add_norm(input, weight, bias, residual, scale, *packed)
+        options = self.options(*packed)
+        rows = formulas.add_residual(summed, input, residual, scale, options)
+        return out.copy_(formulas.norm(rows, weight, bias, None, options, input.dtype)[0]), summed
 
-    def _check_norm_out(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
-        input, weight, bias, residual, input_scale, *packed = args
+    def _allocate_out(self, *inputs: Any) -> Tensor:
+        input, weight, bias, residual, input_scale, *packed = inputs
         options = self.options(*packed)
         check_inputs(input, weight, bias, residual, input_scale, None, options.eps)
-        checks.like("out", out, input, options.out_dtype or input.dtype)
+        return _new_result(input, options.out_dtype, options)
 
-    def _norm_out(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
-        """`summed` is given if and only if `residual` is."""
-        self._check_norm_out(out, summed, *args)
-        check_writes(*_writes(out, summed, *args[:5]))
-        input, weight, bias, residual, input_scale, *packed = args
-        options = self.options(*packed)
-        rows = formulas.add_residual(summed, input, residual, input_scale, options)
-        out.copy_(formulas.norm(rows, weight, bias, None, options, input.dtype)[0])
+    def _results(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        """`norm_out` is given `summed` if and only if it is given `residual`."""
+        input, weight, bias, residual, _, *packed = inputs
+        if residual is None:
+            return self._norm(input, weight, bias, None, *packed), None
+        return self._add_norm(*inputs)
 
-    def _compute_and_copy(self, out: Tensor, summed: Tensor | None, *args: Any) -> None:
-        self._check_norm_out(out, summed, *args)
-        checks.before_copy(*_writes(out, summed, *args[:5]))
-        input, weight, bias, residual, input_scale, *packed = args
-        if summed is None:
+    def _results_of_copies(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        input, weight, bias, residual, input_scale, *packed = inputs
+        if residual is None:
             # The backward pass reads the input, which `out` may be about to replace.
-            out.copy_(self.norm(input.clone(), weight, bias, None, *packed))
-        else:
-            # Here only the gradient of input_scale reads it again.
-            kept = input if input_scale is None else input.clone()
-            normed, total = self.add_norm(kept, weight, bias, residual, input_scale, *packed)
-            out.copy_(normed)
-            summed.copy_(total)
+            return self.norm(input.clone(), weight, bias, None, *packed), None
+        # Here only the gradient of input_scale reads it again.
+        kept = input if input_scale is None else input.clone()
+        return self.add_norm(kept, weight, bias, residual, input_scale, *packed)
 
 
 def _new_result(like: Tensor, dtype: torch.dtype | None, options: NormOptions) -> Tensor:
@@ -162,10 +157,9 @@ def _new_result(like: Tensor, dtype: torch.dtype | None, options: NormOptions) -
     return like.new_empty(like.shape, dtype=dtype)
 
 
-def _writes(*tensors: Tensor | None) -> tuple[checks.Named, checks.Named, checks.Named]:
-    out, summed, input, weight, bias, residual, input_scale = tensors
+def _reads(*inputs: Any) -> tuple[checks.Named, checks.Named]:
+    input, weight, bias, residual, input_scale = inputs[:5]
     return (
-        {"out": out, "residual": summed},
         {"input": input, "residual": residual},
         {"weight": weight, "bias": bias, "input_scale": input_scale},
     )

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, checks, define, on_copy_of_input
 from ..._ops import ops
 from ..norm import formulas as norm_formulas
 from ..norm import gradients as norm_gradients
@@ -54,17 +53,13 @@ class _Call:
         turned = operators.rope(self.normed(), self.cos, self.sin, *self.rotation)
         return turned.reshape(self.input.shape)
 
-    def writes(self, out: Tensor) -> tuple[checks.Named, ...]:
-        others = {"weight": self.weight, "cos": self.cos, "sin": self.sin}
-        return {"out": out}, {"input": self.input}, others
-
 
 def _allocate(*args: Any) -> Tensor:
     return operators.new_result(args[0], _Call(*args).check())
 
 
 def _norm_and_rope(*args: Any) -> Tensor:
-    return _allocate(*args).copy_(_Call(*args).result())
+    return _allocate(*args).copy_(_in_two_steps(*args))
 
 
 def _save(ctx: Any, args: tuple[Any, ...], result: Tensor) -> None:
@@ -91,22 +86,13 @@ def _of_norm_and_rope(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *found[:2], *[None] * len(before), *of_tables, *[None] * len(after)
 
 
-def _check_out(out: Tensor, *args: Any) -> None:
-    _Call(*args).check()
-    checks.like("out", out, args[0], args[0].dtype)
+def _reads(*args: Any) -> tuple[checks.Named, checks.Named]:
+    call = _Call(*args)
+    return {"input": call.input}, {"weight": call.weight, "cos": call.cos, "sin": call.sin}
 
 
-def _norm_and_rope_out(out: Tensor, *args: Any) -> None:
-    _check_out(out, *args)
-    check_writes(*_Call(*args).writes(out))
-    out.copy_(_Call(*args).result())
-
-
-def _compute_and_copy(out: Tensor, input: Tensor, *args: Any) -> None:
-    _check_out(out, input, *args)
-    checks.before_copy(*_Call(input, *args).writes(out))
-    # The backward pass reads the input, which `out` may be about to replace.
-    out.copy_(rmsnorm_rope(input.clone(), *args))
+def _in_two_steps(*args: Any) -> Tensor:
+    return _Call(*args).result()
 
 
 def _gradient_formulas(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor | None]:
@@ -139,13 +125,10 @@ rmsnorm_rope = define(
     fake=_allocate,
     gradient=Gradient(_save, _of_norm_and_rope),
 )
-rmsnorm_rope_out = define(
-    "rope",
-    f"rmsnorm_rope_out(Tensor(a!) out, {_INPUTS}) -> ()",
-    cpu=_norm_and_rope_out,
-    fake=_check_out,
-    gradient=_compute_and_copy,
+rmsnorm_rope_out = OutForm(_allocate, _reads, _in_two_steps, on_copy_of_input(rmsnorm_rope)).define(
+    "rope", f"rmsnorm_rope_out(Tensor(a!) out, {_INPUTS}) -> ()"
 )
+_wide_out = OutForm(_allocate, _reads, _in_two_steps, on_copy_of_input(_in_two_steps))
 backward = define(
     "rope",
     f"rmsnorm_rope_backward(Tensor grad, {_INPUTS}, bool for_weight) -> (Tensor, Tensor?)",
@@ -163,9 +146,8 @@ def run(out: Tensor | None, *args: Any) -> Tensor:
         if out is None:
             return _norm_and_rope(*args)
         checks.required("out", out)
-        _check_out(out, *args)
-        checks.before_copy(*_Call(*args).writes(out))
-        return out.copy_(_Call(input.clone(), *args[1:]).result())
+        _wide_out.fill_by_copy(out, *args)
+        return out
     if out is None:
         return rmsnorm_rope(*args)
     rmsnorm_rope_out(out, *args)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._dispatch import Gradient, checks, define
-from ..._dispatch.overlap import check_writes
+from ..._dispatch import Gradient, OutForm, checks, define
 from . import formulas
 from .options import PAIRING_BITS, SCHEMA, TRANSPOSED, Packed, Rotation
 
@@ -73,27 +72,14 @@ def _of_rope(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *gradients(grad, input, cos, sin, ctx.packed, for_tables), None, None
 
 
-def _check_out(out: Tensor, input: Tensor, *args: Any) -> None:
-    check_inputs(input, *args)
-    checks.like("out", out, input, input.dtype)
+def _reads(input: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> tuple[checks.Named, checks.Named]:
+    return {"input": input}, {"cos": cos, "sin": sin}
 
 
-def _writes(out: Tensor, input: Tensor, cos: Tensor, sin: Tensor) -> tuple[checks.Named, ...]:
-    return {"out": out}, {"input": input}, {"cos": cos, "sin": sin}
-
-
-def _rope_out(out: Tensor, *args: Any) -> None:
-    _check_out(out, *args)
-    check_writes(*_writes(out, *args[:3]))
-    out.copy_(_formula(*args))
-
-
-def _compute_and_copy(out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, *packed: Any) -> None:
-    _check_out(out, input, cos, sin, *packed)
-    checks.before_copy(*_writes(out, input, cos, sin))
-    # The tables' gradients read the input, which `out` may be about to replace.
+def _keeping_input(input: Tensor, cos: Tensor, sin: Tensor, *packed: Any) -> Tensor:
+    """The tables' gradients read the input, which `out` may be about to replace."""
     kept = input.clone() if cos.requires_grad or sin.requires_grad else input
-    out.copy_(rope(kept, cos, sin, *packed))
+    return rope(kept, cos, sin, *packed)
 
 
 rope = define(
@@ -103,12 +89,8 @@ rope = define(
     fake=_allocate,
     gradient=Gradient(_save, _of_rope),
 )
-rope_out = define(
-    "rope",
-    f"rope_out(Tensor(a!) out, Tensor input, {SCHEMA}) -> ()",
-    cpu=_rope_out,
-    fake=_check_out,
-    gradient=_compute_and_copy,
+rope_out = OutForm(_allocate, _reads, _rope, _keeping_input).define(
+    "rope", f"rope_out(Tensor(a!) out, Tensor input, {SCHEMA}) -> ()"
 )
 _backward = define(
     "rope",
