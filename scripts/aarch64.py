@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from normkern._jit import BuildError
+from normkern._jit.blueprints import Blueprint
 from normkern._jit.build import Build
-from normkern._jit.recipes import Recipe
 from normkern._jit.toolchain import Nvcc, Toolchain
 
 CROSS_COMPILER = shutil.which("aarch64-linux-gnu-g++")
@@ -23,13 +23,13 @@ _PROVIDED_ON_THE_TARGET = re.compile(r"aoti_torch_|torch_|(__)?cuda[A-Z]")
 class CrossBuild(Build):
     """Shows that the sources compile and link there. Its library is not one to load."""
 
-    def __init__(self, recipe: Recipe, toolchain: Toolchain, folder: Path, log: Path) -> None:
+    def __init__(self, blueprint: Blueprint, toolchain: Toolchain, folder: Path, log: Path) -> None:
         assert CROSS_COMPILER is not None
-        super().__init__(recipe, replace(toolchain, cxx=(CROSS_COMPILER,)), folder, log)
+        super().__init__(blueprint, replace(toolchain, cxx=(CROSS_COMPILER,)), folder, log)
         self._cuda_includes = _native_includes(toolchain.nvcc)
 
     def link(self, common: Path | None = None) -> Path:
-        library = self.folder / f"{self.recipe.name}.so"
+        library = self.folder / f"{self.blueprint.name}.so"
         inputs = [*self._objects(), *([str(common)] if common else [])]
         self._run([*self._toolchain.cxx, "-shared", *inputs, "-o", library.name])
         unresolved = _symbols(library, "--undefined-only")

@@ -22,9 +22,9 @@ sys.path.insert(0, str(Path(__file__).absolute().parent.parent / "torch-ext"))
 from aarch64 import CROSS_COMPILER, CrossBuild
 
 from normkern._jit import BuildError
+from normkern._jit.blueprints import Blueprint, family_blueprints, with_flags
 from normkern._jit.build import Build
 from normkern._jit.pool import compile_in_parallel
-from normkern._jit.recipes import Recipe, family_recipes, with_flags
 from normkern._jit.sources import COMMON, Unit, own_sources
 from normkern._jit.targets import Target
 from normkern._jit.toolchain import find_toolchain
@@ -46,12 +46,14 @@ def build_everything(target: Target, log: Path) -> bool:
     toolchain = find_toolchain([target])
     with tempfile.TemporaryDirectory() as scratch:
         builds = [
-            (CrossBuild if cross else Build)(recipe, toolchain, Path(scratch, recipe.name), log)
-            for recipe in recipes_for(target)
+            (CrossBuild if cross else Build)(
+                blueprint, toolchain, Path(scratch, blueprint.name), log
+            )
+            for blueprint in blueprints_for(target)
         ]
-        seconds = compile_in_parallel([(b, unit) for b in builds for unit in b.recipe.units])
+        seconds = compile_in_parallel([(b, unit) for b in builds for unit in b.blueprint.units])
         common = builds[0].link()
-        libraries = {COMMON: common, **{b.recipe.name: b.link(common) for b in builds[1:]}}
+        libraries = {COMMON: common, **{b.blueprint.name: b.link(common) for b in builds[1:]}}
         cpu = "aarch64" if cross else platform.machine()
         print(f"{target} on {cpu}: {sum(seconds.values()):.0f} CPU s")
         print_families(seconds, libraries)
@@ -61,24 +63,24 @@ def build_everything(target: Target, log: Path) -> bool:
 
 def spot_check(target: Target, log: Path) -> bool:
     """Compiles one file, and returns whether FP4 is right."""
-    ((recipe, unit),) = [
-        (recipe, unit)
-        for recipe in recipes_for(target)
-        for unit in recipe.units
+    ((blueprint, unit),) = [
+        (blueprint, unit)
+        for blueprint in blueprints_for(target)
+        for unit in blueprint.units
         if unit.path == SPOT_CHECK_FILE
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        build = Build(recipe, find_toolchain([target]), Path(scratch), log)
+        build = Build(blueprint, find_toolchain([target]), Path(scratch), log)
         print(f"{target}, {unit.path} alone: {build.compile(unit):.0f} CPU s")
         return check_fp4([build], target)
 
 
-def recipes_for(target: Target) -> list[Recipe]:
+def blueprints_for(target: Target) -> list[Blueprint]:
     sources = own_sources()
-    recipes = family_recipes(sources, list(sources.units), [target])
+    blueprints = family_blueprints(sources, list(sources.units), [target])
     return [
-        replace(recipe, units=tuple(inspected(unit, target) for unit in recipe.units))
-        for recipe in recipes
+        replace(blueprint, units=tuple(inspected(unit, target) for unit in blueprint.units))
+        for blueprint in blueprints
     ]
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from normkern._jit import BuildError
+from normkern._jit.blueprints import HIDE_SYMBOLS, Blueprint, build_headers, with_flags
 from normkern._jit.build import Build
 from normkern._jit.jobs import job_count
 from normkern._jit.pool import compile_in_parallel
-from normkern._jit.recipes import HIDE_SYMBOLS, Recipe, build_headers, with_flags
 from normkern._jit.sources import Unit, own_sources, package_files
 from normkern._jit.targets import Target
 from normkern._jit.toolchain import Toolchain, find_toolchain
@@ -50,7 +50,7 @@ def build_variant(capabilities: Sequence[str], log: Path) -> Variant:
     files = {
         **package_files(),
         "_ops.py": _OPS_PY.format(namespace=namespace).encode(),
-        f"{namespace}.abi3.so": _compile(_module_recipe(namespace, targets), toolchain, log),
+        f"{namespace}.abi3.so": _compile(_module_blueprint(namespace, targets), toolchain, log),
     }
     cuda = "".join(toolchain.nvcc.version.split(".")[:2])
     name = f"torch-stable-abi210-cu{cuda}-{platform.machine()}-linux"
@@ -65,7 +65,7 @@ def _targets(capability: str) -> list[Target]:
     return [Target(kind, int(match[1] + match[2]), match[3]) for kind in kinds]
 
 
-def _module_recipe(namespace: str, targets: Sequence[Target]) -> Recipe:
+def _module_blueprint(namespace: str, targets: Sequence[Target]) -> Blueprint:
     """Every family in one library, with the files that make it a portable Python module."""
     sources = own_sources()
     extra = {name: Path(__file__).with_name(name).read_bytes() for name in _EXTRA_SOURCES}
@@ -74,18 +74,20 @@ def _module_recipe(namespace: str, targets: Sequence[Target]) -> Recipe:
         with_flags(unit, HIDE_SYMBOLS, f"-DTORCH_EXTENSION_NAME={namespace}")
         for unit in (*listed, *(Unit(name, (), is_binding=True) for name in extra))
     )
-    return Recipe("normkern", units, {**sources.files, **build_headers(), **extra}, tuple(targets))
+    return Blueprint(
+        "normkern", units, {**sources.files, **build_headers(), **extra}, tuple(targets)
+    )
 
 
-def _compile(recipe: Recipe, toolchain: Toolchain, log: Path) -> bytes:
+def _compile(blueprint: Blueprint, toolchain: Toolchain, log: Path) -> bytes:
     jobs = job_count()
-    threads = min(jobs, len({target.capability for target in recipe.targets}))
+    threads = min(jobs, len({target.capability for target in blueprint.targets}))
     # Each nvcc waits for its slowest architecture, so it takes twice the threads to fill the cores.
     files_at_once = min(jobs, math.ceil(2 * jobs / threads))
-    units = [u if u.is_binding else with_flags(u, f"--threads={threads}") for u in recipe.units]
+    units = [u if u.is_binding else with_flags(u, f"--threads={threads}") for u in blueprint.units]
     log.write_text("")
     with tempfile.TemporaryDirectory() as scratch:
-        build = Build(recipe, toolchain, Path(scratch), log)
+        build = Build(blueprint, toolchain, Path(scratch), log)
         compile_in_parallel([(build, unit) for unit in units], jobs=files_at_once)
         # A static runtime would need the glibc of this machine. The client picks the variant only
         # for a torch whose own runtime is recent enough. pip's packages have no libcudart.so, so

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
+from .blueprints import Blueprint
 from .flags import CUDA_LINK, LINK_FLAGS, STATIC_RUNTIME, TORCH_LINK, compile_flags
 from .includes import files_read_by
 from .messages import BuildError
-from .recipes import Recipe
 from .sources import Unit, write_files
 from .toolchain import Toolchain
 
@@ -25,19 +25,19 @@ _QUOTED_LINES = 30  # Of a failed command's output; the log has all of it.
 
 
 class Build:
-    """The build of `recipe` in an empty `folder`. Every command and its output go to `log`.
+    """The build of `blueprint` in an empty `folder`. Every command and its output go to `log`.
 
     It compiles a copy of the files that the cache's keys cover. As under Nix, a header that
     build.toml omits is then an error, rather than an input that the cache does not know about.
     """
 
-    def __init__(self, recipe: Recipe, toolchain: Toolchain, folder: Path, log: Path) -> None:
-        self.recipe = recipe
+    def __init__(self, blueprint: Blueprint, toolchain: Toolchain, folder: Path, log: Path) -> None:
+        self.blueprint = blueprint
         self.folder = folder
         self._toolchain = toolchain
         self._log = log
-        for unit in recipe.units:
-            write_files(folder, files_read_by(unit, recipe.files))
+        for unit in blueprint.units:
+            write_files(folder, files_read_by(unit, blueprint.files))
         self._link_external_tools()
 
     def object_file(self, unit: Unit) -> Path:
@@ -47,7 +47,7 @@ class Build:
     def compile(self, unit: Unit) -> float:
         """Returns the CPU seconds that it took. Several threads may call this at once."""
         compiler = [_CXX_SCRIPT] if unit.is_binding else self._nvcc()
-        flags = compile_flags(unit, self.recipe.targets)
+        flags = compile_flags(unit, self.blueprint.targets)
         return self._run([*compiler, *flags, "-c", unit.path, "-o", _object_path(unit)])[1]
 
     def link(self, common: Path | None = None) -> Path:
@@ -56,11 +56,11 @@ class Build:
             (self.folder / _COMMON_LINK).symlink_to(common)
             return self.link_with([_COMMON_LINK, STATIC_RUNTIME])
         # A family asks for this name rather than for a path, so a cache can be moved.
-        soname = f"-Xlinker=-soname={self.recipe.library_name}"
+        soname = f"-Xlinker=-soname={self.blueprint.library_name}"
         return self.link_with([soname, self._hide_inline_variables(), STATIC_RUNTIME])
 
     def link_with(self, flags: Sequence[str]) -> Path:
-        library = f"{self.recipe.name}.so"
+        library = f"{self.blueprint.name}.so"
         self._run([*self._nvcc(), *self._objects(), *flags, *LINK_FLAGS, "-o", library])
         return self.folder / library
 
@@ -92,7 +92,7 @@ class Build:
         (self.folder / CUDA_LINK).symlink_to(self._toolchain.nvcc.path.parent.parent)
 
     def _objects(self) -> list[str]:
-        return [_object_path(unit) for unit in self.recipe.units]
+        return [_object_path(unit) for unit in self.blueprint.units]
 
     def _nvcc(self) -> list[str]:
         return [str(self._toolchain.nvcc.path), f"--compiler-bindir={_CXX_SCRIPT}"]

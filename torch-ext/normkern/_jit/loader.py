@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from .blueprints import Blueprint, family_blueprints
 from .libraries import LOG_NAME, ensure_libraries
 from .messages import BuildError
-from .recipes import Recipe, family_recipes
 from .sources import COMMON, own_sources
 from .targets import choose_targets
 
@@ -39,20 +39,20 @@ def _load(families: Sequence[str]) -> None:
             f"normkern's kernels need a CUDA build of torch, which {torch.__version__} is not. "
             "Install one; for a GB10, that is a build for CUDA 13."
         )
-    recipes = family_recipes(own_sources(), families, choose_targets())
-    libraries = ensure_libraries(recipes)
-    for recipe in recipes:
-        if recipe.name not in _loaded:
-            _register(_open(recipe, libraries[recipe.name]))
-            _loaded[recipe.name] = libraries[recipe.name]
+    blueprints = family_blueprints(own_sources(), families, choose_targets())
+    libraries = ensure_libraries(blueprints)
+    for blueprint in blueprints:
+        if blueprint.name not in _loaded:
+            _register(_open(blueprint, libraries[blueprint.name]))
+            _loaded[blueprint.name] = libraries[blueprint.name]
 
 
-def _open(recipe: Recipe, path: Path) -> ctypes.PyDLL:
+def _open(blueprint: Blueprint, path: Path) -> ctypes.PyDLL:
     try:
         library = ctypes.PyDLL(str(path))
         # Families get the first common library that the process loaded under this name. That may
         # be another version's copy, from another folder, and its state is the one that counts.
-        return library if recipe.common else ctypes.PyDLL(recipe.library_name)
+        return library if blueprint.common else ctypes.PyDLL(blueprint.library_name)
     except OSError as error:
         raise BuildError(
             f"normkern could not load its kernels: {error}\n"

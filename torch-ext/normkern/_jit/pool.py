@@ -18,11 +18,11 @@ def compile_in_parallel(
     when_compiled: Callable[[Build, Unit], None] = lambda build, unit: None,
 ) -> dict[str, float]:
     """Compiles each unit in its build, and returns the CPU seconds of each library by name."""
-    seconds = {build.recipe.name: 0.0 for build, _ in work}
+    seconds = {build.blueprint.name: 0.0 for build, _ in work}
     if not work:
         return seconds
     jobs = min(jobs or job_count(), len(work))
-    targets = ", ".join(map(str, work[0][0].recipe.targets))
+    targets = ", ".join(map(str, work[0][0].blueprint.targets))
     say(f"compiling {len(work)} files for {targets}, {jobs} at a time: {', '.join(seconds)}")
     # The short binding files go last, where they fill the cores that the kernels leave idle.
     ordered = sorted(work, key=lambda item: item[1].is_binding)
@@ -31,7 +31,7 @@ def compile_in_parallel(
         running = {pool.submit(build.compile, unit): (build, unit) for build, unit in ordered}
         for done, job in enumerate(as_completed(running), start=1):
             build, unit = running[job]
-            seconds[build.recipe.name] += job.result()
+            seconds[build.blueprint.name] += job.result()
             when_compiled(build, unit)
             say(f"[{done}/{len(work)}] {unit.path} ({job.result():.1f} CPU s)")
     finally:

@@ -17,14 +17,14 @@ HIDE_SYMBOLS = "-fvisibility=hidden"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Blueprint:
     """One library. A name changes exactly when something that its file is made from does."""
 
     name: str
     units: tuple[Unit, ...]
     files: Mapping[str, bytes]  # Those that the units may include, and the units themselves.
     targets: tuple[Target, ...]
-    common: Recipe | None = None  # The library that this one links against.
+    common: Blueprint | None = None  # The library that this one links against.
 
     def object_name(self, unit: Unit) -> str:
         inputs = digest(files_read_by(unit, self.files)), compile_flags(unit, self.targets)
@@ -37,17 +37,17 @@ class Recipe:
         return f"{self.name}-{short_hash(objects, common, LINK_FLAGS, STATIC_RUNTIME)}.so"
 
 
-def family_recipes(
+def family_blueprints(
     sources: Sources, families: Sequence[str], targets: Sequence[Target]
-) -> list[Recipe]:
-    """The recipe of the common library, followed by those of the other `families`."""
+) -> list[Blueprint]:
+    """The blueprint of the common library, followed by those of the other `families`."""
     for name in families:
         if name not in sources.units:
             raise ValueError(f"family must be one of {', '.join(sources.units)}, not {name!r}")
     files = {**sources.files, **build_headers()}
-    common = Recipe(COMMON, tuple(map(_exported, sources.units[COMMON])), files, tuple(targets))
+    common = Blueprint(COMMON, tuple(map(_exported, sources.units[COMMON])), files, tuple(targets))
 
-    def linked_to_common(name: str) -> Recipe:
+    def linked_to_common(name: str) -> Blueprint:
         units = tuple(with_flags(unit, HIDE_SYMBOLS) for unit in sources.units[name])
         return replace(common, name=name, units=units, common=common)
 
