@@ -29,6 +29,13 @@ def scaled_mm(a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=No
     return (left @ right.T + (0 if bias is None else bias.double())).to(out_dtype)
 
 
+def with_result_type_from_bias(a, b, a_scale, b_scale, bias=None, _=None, out_dtype=None, *rest):
+    """The row-wise CUTLASS kernel of torch 2.10 and 2.11, which without a bias writes bf16."""
+    if bias is None and a_scale.dtype == torch.float32 and a_scale.shape[1] == 1:
+        return scaled_mm(a, b, a_scale, b_scale, None, None, torch.bfloat16, *rest).view(out_dtype)
+    return scaled_mm(a, b, a_scale, b_scale, bias, None, out_dtype, *rest)
+
+
 def _under_blocks(operand, tiles):
     format, block = (nk.NVFP4(), 16) if operand.dtype == FP4 else (nk.MXFP8(), 32)
     elements = codes.elements(nk.Quantized(format, operand.view(torch.uint8)))

@@ -1,17 +1,29 @@
 """The calls that a GPU gets, on an imitation of its product, and the trial that guards them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import normkern as nk
 from normkern._doctor import report
-from normkern.quantization import trial
+from normkern.quantization import products, trial
 from normkern.quantization.recipes import RECIPES, recipe_for
 
 from . import imitation
-from .formats import FORMATS, IN, OUT, assert_rounds, exact_result, has_product, linear, uneven
+from .formats import (
+    FORMATS,
+    IN,
+    OUT,
+    assert_rounds,
+    exact_result,
+    has_product,
+    linear,
+    relative_error,
+    uneven,
+)
 
-CPU, BF16 = torch.device("cpu"), torch.bfloat16
+CPU, BF16, FP16 = torch.device("cpu"), torch.bfloat16, torch.float16
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
@@ -62,6 +74,44 @@ def test_the_trial_fails_a_wrong_product(format, product, monkeypatch, fresh_tri
     monkeypatch.setattr(torch, "_scaled_mm", product)
     failure = trial.attempt(recipe_for(format), CPU, BF16)
     assert not failure.is_refusal and "is wrong" in failure.reason
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)
+def test_an_fp16_result_without_a_bias_is_right_on_older_torch(dtype, monkeypatch, fresh_trials):
+    """A layer in another dtype asks for that result under autocast."""
+    monkeypatch.setattr(torch, "_scaled_mm", imitation.with_result_type_from_bias)
+    layer, x = nk.QuantizedLinear(linear(dtype, bias=False), nk.FP8()), uneven(5, IN, dtype=dtype)
+    y = layer.recipe.product(nk.quantize(x, nk.FP8()), layer._operand(), None, FP16)
+    assert y.dtype == FP16
+    assert relative_error(y, exact_result(layer, x, nk.FP8())) <= 2**-11  # One rounding to fp16.
+    assert trial.attempt(layer.recipe, CPU, dtype) is None
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("autocast", [None, BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)
+def test_each_form_on_this_gpu(format, dtype, autocast, bias, cuda):
+    layer = nk.QuantizedLinear(linear(dtype, cuda, bias), format)
+    x = uneven(5, IN, dtype=dtype, device=cuda)
+    with torch.autocast("cuda", autocast, enabled=autocast is not None):
+        y = layer(x)
+    assert y.dtype == (autocast or dtype)
+    assert_rounds(y, exact_result(layer, x, format))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("result", ["own", BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)
+def test_the_trial_fails_a_product_that_is_wrong_in_one_form(dtype, result, has_bias, fresh_trials):
+    form = (has_bias, dtype if result == "own" else result)
+
+    def product(rows, weight, bias, dtype):
+        y = products.dequantized(rows, weight, bias, dtype)
+        return -y if (bias is not None, dtype) == form else y
+
+    failure = trial.attempt(replace(recipe_for(nk.FP8()), product=product), CPU, dtype)
+    assert not failure.is_refusal
+    assert f"in {form[1]} {'with' if has_bias else 'without'} a bias" in failure.reason
 
 
 @pytest.fixture

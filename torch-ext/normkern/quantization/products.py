@@ -2,6 +2,8 @@
 
 Each takes rows with any leading dimensions, and returns a matrix. All but `dequantized` call
 `torch._scaled_mm`, which on the CPU takes none of these scales.
+
+PyTorch's private names: this is the one module that calls `_scaled_mm`.
 """
 
 from __future__ import annotations
@@ -55,7 +57,11 @@ def with_row_scales(
 ) -> Tensor:
     if dtype == torch.float32:  # On most GPUs this product has only 16-bit results.
         return _add_bias(with_row_scales(rows, weight, None, torch.bfloat16), bias, dtype)
-    if bias is not None and bias.dtype != dtype:
+    if bias is None and dtype == torch.float16:
+        # The CUTLASS kernel of torch 2.10 and 2.11 takes the result's type from the bias. Without
+        # one it writes bf16 bits into the fp16 result (pytorch/pytorch#187569).
+        bias = weight.codes.new_zeros(weight.codes.shape[1], dtype=dtype)
+    elif bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     assert rows.scale is not None and weight.scale is not None
     operands = _matrix(rows.data), weight.codes, _matrix(rows.scale), weight.scale

@@ -7,6 +7,7 @@ in a layout that it does not read, and return wrong numbers.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from .recipes import RECIPES, Recipe
 # One token, and a count that needs every kind of padding. The widths end in partial tiles.
 _ROW_COUNTS = (1, 133)
 _IN_FEATURES, _OUT_FEATURES = 384, 144
+_AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
 # Of each row, in relative L2 norm. A rounding to bf16 costs up to 0.4%, and NVFP4 has three.
 _TOLERANCE = 0.015
 
@@ -43,30 +45,37 @@ def require(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
 
 @functools.cache
 def attempt(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure | None:
+    """Runs each form that a layer in `dtype` can use, since PyTorch has a kernel for each."""
+    result_dtypes = dict.fromkeys((dtype, *_AUTOCAST_DTYPES))
     generator = torch.Generator().manual_seed(0)  # Our own, to leave the user's alone.
     with one_thread():
         weight = recipe.encode_weight(_draw(_OUT_FEATURES, generator).to(device, dtype))
         bias = _draw(1, generator)[0, :_OUT_FEATURES].to(device, dtype)
         for count in _ROW_COUNTS:
             rows = quantize(_draw(count, generator).to(device, dtype), recipe.format)
-            if failure := _compare(recipe, rows, weight, bias):
-                return failure
+            for form in itertools.product((bias, None), result_dtypes):
+                if failure := _compare(recipe, rows, weight, *form):
+                    return failure
     return None
 
 
-def _compare(recipe: Recipe, rows: Quantized, weight: Weight, bias: Tensor) -> Failure | None:
+def _compare(
+    recipe: Recipe, rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
+) -> Failure | None:
     try:
-        actual = recipe.product(rows, weight, bias, bias.dtype).cpu()
+        actual = recipe.product(rows, weight, bias, dtype).cpu()
     except torch.OutOfMemoryError:
         raise  # That says nothing about the format, and must not be remembered.
     except (RuntimeError, ValueError) as error:
         first_line = str(error).partition("\n")[0].rstrip(".")
         return Failure(True, f"PyTorch refuses its product ({first_line})")
     rows = Quantized(rows.format, *_on_cpu(rows.data, rows.scale, rows.block_scale))
-    expected = products.dequantized(rows, Weight(*_on_cpu(*weight)), bias.cpu(), torch.float32)
+    bias_on_cpu = None if bias is None else bias.cpu()
+    expected = products.dequantized(rows, Weight(*_on_cpu(*weight)), bias_on_cpu, torch.float32)
     worst = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
     if not worst <= _TOLERANCE:  # Written so that a NaN fails.
-        return Failure(False, f"PyTorch's product is wrong, with a relative error of {worst:.2g}")
+        form = f"in {dtype} {'without' if bias is None else 'with'} a bias"
+        return Failure(False, f"PyTorch's product is wrong {form}, with an error of {worst:.0%}")
     return None
 
 
