@@ -226,6 +226,7 @@ def test_a_failure_leaves_the_model_as_it_was(sabotage, prepare, monkeypatch):
         nk.quantize_model(model, nk.FP8())
     assert outline_of(model) == outline
     assert_same_state(model.state_dict(), state)
+    assert not hasattr(model.config, "quantization_config")
     assert torch.equal(zoo.run_text(model), expected)
 
 

@@ -2,5 +2,6 @@
 
 quantize   `quantize_model`: the order of its steps, and what happens if one fails
 selection  which layers are quantised, and why the others are not
+saving     the mark in a config that makes `from_pretrained` refuse a quantised model
 report     what `quantize_model` returns
 """

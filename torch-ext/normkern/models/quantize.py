@@ -19,6 +19,7 @@ from ..quantization import trial
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
 from .report import QuantizationReport
+from .saving import mark_configs
 from .selection import select
 
 _PROGRESS_FROM_BYTES = 2**31
@@ -29,7 +30,8 @@ def quantize_model(model: Any, format: Format, *, skip: Iterable[str] = ()) -> Q
 
     `model` is a module, or a pipeline whose `components` include modules. `skip` holds glob
     patterns of the names of modules to leave, with all that is in them. Unlike `patch`, this
-    changes the model's weights and its answers, and is for inference only.
+    changes the model's weights and its answers, and is for inference only. The model gets its own
+    copy of its config, which says that it is quantised.
     """
     recipe, modules = recipe_for(format), dict(named_modules(model))
     _refuse_other_formats(modules, recipe)
@@ -42,6 +44,7 @@ def quantize_model(model: Any, format: Format, *, skip: Iterable[str] = ()) -> Q
     try:
         for layer in layers:
             QuantizedLinear.take_over(layer, recipe)
+        mark_configs(modules.values())
         patched = patching.patch(model)
     except BaseException:
         for original in originals.values():
