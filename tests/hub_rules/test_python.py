@@ -121,5 +121,6 @@ def test_layers_are_pure(name):
     assert layer.__bases__ == (torch.nn.Module,)
     assert layer.__init__ is torch.nn.Module.__init__
     assert inspect.isfunction(vars(layer)["forward"])
+    assert not inspect.get_annotations(layer)  # On Python 3.14 they are a member.
     members = {member for member in vars(layer) if not member.startswith("__")}
     assert members <= {"forward", "has_backward", "can_torch_compile"}

@@ -1,10 +1,13 @@
 """Layers for `kernels.kernelize`.
 
 It binds a layer's `forward` to the module being replaced, so a layer has no state or methods of
-its own. The annotations name what it reads from that module.
+its own, and `self` is that module. Nor may a layer annotate attributes: on Python 3.14 that adds a
+member to its class, which `kernelize` refuses.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +38,7 @@ class RMSNorm(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    weight: Tensor
-    variance_epsilon: float
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
         weight, eps, flags = self.weight, self.variance_epsilon, KEEPS_LAYOUT
         if rounds_stepwise(type(self), False):
             flags |= STEPWISE | dtype_flags(torch.promote_types(hidden_states.dtype, weight.dtype))
@@ -51,10 +51,7 @@ class RMSNormZeroCentered(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    weight: Tensor
-    eps: float
-
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor) -> Tensor:
         return rmsnorm.operators.norm(x, self.weight, None, None, self.eps, 1.0, KEEPS_LAYOUT)
 
 
@@ -64,11 +61,7 @@ class RMSNormGated(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    weight: Tensor
-    variance_epsilon: float
-    activation: str
-
-    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+    def forward(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         flags = choose("activation", getattr(self, "activation", "silu"), _GATES)
         flags |= KEEPS_LAYOUT | STEPWISE * rounds_stepwise(type(self), True)
         packed = (self.variance_epsilon, 0.0, flags)
@@ -81,12 +74,7 @@ class LayerNorm(nn.Module):
     has_backward = True
     can_torch_compile = True
 
-    normalized_shape: tuple[int, ...]
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self: Any, input: Tensor) -> Tensor:
         shape = tuple(self.normalized_shape)
         if input.shape[-len(shape) :] != shape:
             raise ValueError(f"input must end in the shape {list(shape)}, not {list(input.shape)}")
