@@ -30,12 +30,16 @@ jobs:
       names: ${{ steps.list.outputs.names }}
     steps:
       - uses: actions/checkout@v4
+      - name: Require a lock file
+        run: python3 scripts/check_release.py
       - uses: cachix/install-nix-action@v31
       - name: List the variants for both CPUs
         id: list
         run: |
-          names=$(nix eval --no-write-lock-file --json .#packages --apply '
-            all: builtins.attrNames (all.x86_64-linux.redistributable // all.aarch64-linux.redistributable)')
+          names=$(nix eval --no-update-lock-file --json .#packages --apply '
+            all: builtins.concatMap (system: builtins.attrNames (all.${system}.redistributable or { }))
+              [ "x86_64-linux" "aarch64-linux" ]')
+          python3 scripts/check_release.py --offered "$names"
           echo "names=$names" >> "$GITHUB_OUTPUT"
 
   # Each variant brings its own torch and CUDA toolkit, and a runner promises only 14 GB of disk.
@@ -58,8 +62,8 @@ jobs:
       - uses: cachix/cachix-action@v16
         with:
           name: huggingface
-      # A lock file that appeared now would make the tree dirty, and change the variants' ids.
-      - run: nix build --no-write-lock-file --print-build-logs --max-jobs 1 ".#redistributable.\"$VARIANT\""
+      # Nix stops if flake.lock does not match flake.nix, rather than taking a newer kernel-builder.
+      - run: nix build --no-update-lock-file --print-build-logs --max-jobs 1 ".#redistributable.\"$VARIANT\""
         env:
           VARIANT: ${{ matrix.variant }}
       - name: Copy the variant out of the Nix store
@@ -85,6 +89,8 @@ jobs:
           pattern: variants-*
           merge-multiple: true
           path: build
+      - name: Require a binary for each CPU
+        run: python scripts/check_release.py --built build
       - run: pip install ".[publish]"
       - run: python scripts/publish.py "$HUB_REPO_ID" --variants build
         env:
