@@ -1,19 +1,15 @@
 """Leads one workload's process through its phases, and records figures and failures."""
 
-import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.models import session
-from benchmarks.models.memory import Budget
 from benchmarks.models.results import Record
 from benchmarks.models.session import Failure, Session
 from benchmarks.models.variants import PATCHED_COMPILE
-from benchmarks.models.workloads import WORKLOADS
 from benchmarks.worker import Worker, WorkerError
 
 STARTED = time.monotonic()
@@ -29,9 +25,7 @@ class Settings:
 class Job:
     def __init__(self, record: Record, worker: Worker, settings: Settings) -> None:
         self.record = record
-        self.budget = Budget(math.inf)  # Until it joins a wave.
         self._worker, self._settings = worker, settings
-        self._workload = WORKLOADS[record.workload]
         self._loaded = self._resizes = self._stopped = False
 
     def import_libraries(self) -> None:
@@ -93,20 +87,19 @@ class Job:
         on_gpu: bool = True,
     ) -> Any:
         """The reply, or None after blaming a failure on the variant or else on the workload."""
-        with self.budget.holding(self._workload.working_gib) if on_gpu else nullcontext():
-            if self._stopped:
-                return None
-            start, timeout = time.monotonic(), self._settings.timeout
-            try:
-                reply = self._worker.ask(function, *arguments, timeout=timeout, on_gpu=on_gpu)
-            except WorkerError as error:
-                reply = Failure(f"{error.status}: {error.detail}", error.fatal)
-            if not isinstance(reply, Failure):
-                self._log(activity, variant, f"{time.monotonic() - start:.1f} s")
-                return reply
-            if reply.fatal:
-                self._worker.stop()
-                self._loaded = False
+        if self._stopped:
+            return None
+        start, timeout = time.monotonic(), self._settings.timeout
+        try:
+            reply = self._worker.ask(function, *arguments, timeout=timeout, on_gpu=on_gpu)
+        except WorkerError as error:
+            reply = Failure(f"{error.status}: {error.detail}", error.fatal)
+        if not isinstance(reply, Failure):
+            self._log(activity, variant, f"{time.monotonic() - start:.1f} s")
+            return reply
+        if reply.fatal:
+            self._worker.stop()
+            self._loaded = False
         culprit = self.record.variants[variant] if variant else self.record
         culprit.error = f"{activity}: {reply.traceback.strip()}"
         self._log(activity, variant, "FAILED")

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.models.configs import BERT_BASE, WHISPER_LARGE_V3, Config, sized
@@ -12,7 +13,7 @@ from benchmarks.models.weights import normal, transformers_model
 PROMPT_TOKENS, NEW_TOKENS, TOY_NEW_TOKENS = 128, 16, 3
 STATIC_CACHE_LENGTH = 256
 TOY_BATCH = (2, 16)
-ORDINARY_TOKEN = 7  # No model here takes it for a special one.
+FIRST_NEW_TOKEN = 7  # No model here takes it, or those that follow, for a special one.
 
 
 def prefill(
@@ -98,20 +99,22 @@ def whisper(device: torch.device, toy: bool) -> Subject:
 
 
 class _Decoding:
-    """Makes every variant continue with the same tokens, and keeps the logits of the last one.
+    """Makes every variant continue with the same tokens, and keeps the logits of each.
 
     Random weights leave near ties, after which the variants would otherwise write different texts.
+    The tokens differ, so that a near tie between experts can spoil only one of the results.
     """
 
     def __init__(self, model: Any, toy: bool) -> None:
         self.length = TOY_NEW_TOKENS if toy else NEW_TOKENS
-        self._scores = torch.zeros(1, model.config.vocab_size, device=model.device)
-        self._scores[:, ORDINARY_TOKEN] = 1
-        self._logits = self._scores
+        tokens = torch.arange(self.length, device=model.device) + FIRST_NEW_TOKEN
+        self._scores = F.one_hot(tokens, model.config.vocab_size).float().split(1)
+        self._logits: list[Tensor] = []
 
     def run(self, variant: Any, inputs: Tensor, **settings: Any) -> Tensor:
         import transformers
 
+        self._logits.clear()
         variant.generate(
             inputs,
             max_new_tokens=self.length,
@@ -119,11 +122,11 @@ class _Decoding:
             logits_processor=transformers.LogitsProcessorList([self._replace]),
             **settings,
         )
-        return self._logits
+        return torch.cat(self._logits)
 
     def _replace(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        self._logits = logits
-        return self._scores
+        self._logits.append(logits)
+        return self._scores[len(self._logits) - 1]
 
 
 def _causal_model(config: Config, device: torch.device, toy: bool) -> Any:

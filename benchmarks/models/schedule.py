@@ -33,10 +33,8 @@ def run(records: list[Record], processes: int, settings: Settings, out: Path) ->
         try:
             # Every process imports now, so that no wave waits for that and no timing overlaps it.
             _in_threads(Job.import_libraries, list(jobs.values()), len(jobs))
-            free_gib = memory.usable_gib()
-            for wave in memory.waves(batch, free_gib):
-                budget = memory.Budget(free_gib - memory.resident_gib(wave))
-                _run_wave([jobs[each.workload] for each in wave], budget, out)
+            for wave in memory.waves(batch, memory.usable_gib()):
+                _run_wave([jobs[each.workload] for each in wave], out)
         finally:
             _stop(list(jobs.values()))
 
@@ -54,10 +52,8 @@ def run_toys(records: list[Record], settings: Settings, out: Path) -> None:
         worker.stop()
 
 
-def _run_wave(jobs: list[Job], budget: memory.Budget, out: Path) -> None:
+def _run_wave(jobs: list[Job], out: Path) -> None:
     writing = Lock()
-    for job in jobs:
-        job.budget = budget
     for phase, parallel in PHASES.items():
 
         def advance(job: Job, phase: Phase = phase) -> None:

@@ -1,7 +1,6 @@
 """The model benchmark: toy runs, its bookkeeping, and its reading of a profiler's trace."""
 
 import re
-import threading
 from dataclasses import replace
 from functools import partial
 
@@ -67,13 +66,13 @@ def test_a_step_repeats_its_work(name):
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-generate", "qwen3-compiled-generate", "whisper"])
-def test_generate_makes_every_token_and_its_result_is_the_last_logits(name):
+def test_generate_makes_every_token_and_its_result_is_their_logits(name):
     subject, calls = WORKLOADS[name].build(CPU, True), []
     head = subject.model.get_output_embeddings()
     head.register_forward_hook(lambda module, inputs, logits: calls.append(logits))
     result = subject.run(subject.model)
     assert f"{len(calls)} new tokens" in subject.shape
-    assert torch.equal(result, calls[-1][:, -1].float())
+    assert torch.equal(result, torch.cat([logits[:, -1] for logits in calls]).float())
 
 
 @pytest.mark.parametrize(
@@ -240,27 +239,13 @@ def test_each_wave_fits_on_an_h100():
     waves = memory.waves([planned(name) for name in WORKLOADS], 75)
     assert sorted(each.workload for wave in waves for each in wave) == sorted(WORKLOADS)
     for wave in waves:
-        working = max(WORKLOADS[each.workload].working_gib for each in wave)
-        assert memory.resident_gib(wave) + working <= 75
+        assert sum(map(memory.needed_gib, wave)) <= 75
 
 
 def test_only_quantised_variants_add_to_the_weights():
-    alone = memory.resident_gib([record(stock=Result())])
-    assert memory.resident_gib([record(stock=Result(), patched=Result())]) == alone
-    assert memory.resident_gib([record(stock=Result(), fp8=Result())]) > alone + 8
-
-
-def test_a_request_waits_until_there_is_memory_for_it():
-    budget, admitted = memory.Budget(10), threading.Event()
-
-    def request():
-        with budget.holding(11):
-            admitted.set()
-
-    with budget.holding(6), budget.holding(4):
-        threading.Thread(target=request, daemon=True).start()
-        assert not admitted.wait(0.1)
-    assert admitted.wait(10)
+    alone = memory.needed_gib(record(stock=Result()))
+    assert memory.needed_gib(record(stock=Result(), patched=Result())) == alone
+    assert memory.needed_gib(record(stock=Result(), fp8=Result())) > alone + 8
 
 
 def test_a_trace_gives_the_time_between_markers_and_counts_an_overlap_once():
