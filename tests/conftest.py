@@ -33,7 +33,7 @@ def pytest_addoption(parser):
         "--cases",
         type=int,
         default=468,
-        help="how many calls tests/ops/test_properties.py draws for each device",
+        help="how many calls tests/ops/contract/test_properties.py draws for each device",
     )
     parser.addoption(
         "--variant",

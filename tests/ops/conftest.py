@@ -1,11 +1,13 @@
-from __future__ import annotations
+"""Fixtures for the tests of the ops: seeds, launch plans, a late kernel and GPU memory."""
 
 import pytest
 import torch
 
 from normkern._dispatch.limits import impose_limits
+from ops.support.late_copy import LATE_COPY
+from ops.support.shapes import PLANS
 
-from .cases import PLANS
+GIB = 2**30
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -35,13 +37,36 @@ def use_plan(device, suite_limits):
 
 
 @pytest.fixture
-def plans(use_plan):
+def plans(device, use_plan):
     """`for plan in plans():` runs its body under each launch plan, the default one first."""
 
     def each_plan():
-        for name in PLANS:
+        # The CPU path has no plan, so there a second run only shows that its bits repeat.
+        for name in list(PLANS)[: None if device.type == "cuda" else 2]:
             use_plan(name)
             yield name
         use_plan("default plan")
 
     return each_plan
+
+
+@pytest.fixture(scope="module")
+def late_copy():
+    """A copy that lets the next kernel start at once, and only then takes its time to write."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("dependent launch needs sm_90")
+    kernel = torch.cuda._compile_kernel(LATE_COPY, "late_copy")
+    return lambda to, source: kernel((1, 1, 1), (1024, 1, 1), [to, source, to.nbytes])
+
+
+@pytest.fixture
+def reserve(cuda):
+    """`reserve(bytes)` skips the test if the GPU lacks them. They go back to the GPU afterwards."""
+
+    def check(needed):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < needed + 2 * GIB:
+            pytest.skip(f"needs {needed / GIB:.0f} GiB of free GPU memory")
+
+    yield check
+    torch.cuda.empty_cache()

@@ -1,7 +1,7 @@
 """The formats of `quantize_model`, and what a layer must compute, from their definitions."""
 
 import torch
-from ops import codes
+from ops.reference import codes
 from torch import nn
 
 import normkern as nk

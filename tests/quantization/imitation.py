@@ -4,7 +4,7 @@ They are read from ScaledBlas.cpp. That of a multiple of 4 rows is cuBLAS's, see
 """
 
 import torch
-from ops import codes
+from ops.reference import codes
 
 import normkern as nk
 

@@ -6,8 +6,10 @@ import functools
 import math
 
 import torch
-from ops.cases import ALL_FORMATS, FP32, PLANS, format_on
-from ops.compare import named
+from ops.support.compare import named
+from ops.support.formats import ALL_FORMATS, format_on
+from ops.support.shapes import PLANS
+from ops.support.tensors import FP32
 
 import normkern as nk
 from normkern._dispatch.checks import FLOATS

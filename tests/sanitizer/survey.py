@@ -9,7 +9,7 @@ import sys
 import time
 
 import torch
-from ops.cases import FORMATS
+from ops.support.formats import FORMATS
 from torch.profiler import ProfilerActivity, profile
 
 from normkern._doctor import builds

@@ -7,8 +7,10 @@ import math
 import random
 from typing import NamedTuple
 
-from ops.cases import ALL_FORMATS, BF16, DTYPES, FP16, FP32, PLANS, widths_for
-from ops.glue import PAIRINGS
+from ops.families.rope.cases import PAIRINGS
+from ops.support.formats import ALL_FORMATS, widths_for
+from ops.support.shapes import PLANS
+from ops.support.tensors import BF16, DTYPES, FP16, FP32
 
 from normkern.ops.rope.fused import MAX_WIDTH
 

@@ -1,7 +1,7 @@
 """The sanitizer's calls stay valid as the ops change, though they themselves need a GPU."""
 
 import torch
-from ops.probes import OperatorCalls
+from ops.support.probes import OperatorCalls
 
 from .launch import launch
 from .sweep import sweep

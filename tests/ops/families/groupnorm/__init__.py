@@ -1,0 +1,1 @@
+"""The norms over the channels of `[N, C, *]`: `groupnorm` and `channel_rmsnorm`."""

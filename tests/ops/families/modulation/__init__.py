@@ -1,0 +1,1 @@
+"""The modulation and the gated add of diffusion transformers."""

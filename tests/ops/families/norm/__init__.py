@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, with a residual or a gate."""

@@ -1,0 +1,1 @@
+"""The formats, and the producers: `quantize` and the quantising forms of other ops."""

@@ -1,0 +1,1 @@
+"""The tests' own account of what each op computes."""
