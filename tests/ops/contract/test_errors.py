@@ -13,9 +13,9 @@ from ops.support.tensors import BF16, FP16, FP32, randn, tensors_of
 
 pytestmark = pytest.mark.kernels_ci
 
-# Beside a bf16 input, fp16 is a wrong dtype for every other tensor.
-IN_BF16 = {
-    name: case.but(dtype=BF16)
+# Beside a 16-bit input, the other 16-bit dtype is wrong for every tensor.
+IN_16_BITS = {
+    name: case.but(dtype=BF16) if case.dtype == FP32 else case
     for name, case in EACH_OPTION.items()
     if case.op is not nk.quantize and (name in EACH_KERNEL or case.dtype != FP32)
 }
@@ -47,14 +47,15 @@ def no_dense_tensor(tensor):
     }
 
 
-def spoilt(tensor, rank):
-    """Versions of a tensor that no op takes beside a bf16 input of that rank."""
-    width = tensor.shape[-1]
+def spoilt(tensor, input):
+    """Versions of a tensor that no op takes beside that 16-bit input."""
+    width, rank = tensor.shape[-1], input.dim()
+    right = input.dtype if tensor.dtype == FP32 else tensor.dtype
     return {
         **no_dense_tensor(tensor),
         "fp64": tensor.double(),
         "integers": tensor.to(torch.int16),
-        "the other 16-bit dtype": tensor.to(FP16),
+        "the other 16-bit dtype": tensor.to(FP16 if right == BF16 else BF16),
         "too narrow": tensor[..., : width * 3 // 8].clone(),
         "too wide": torch.cat([tensor] * 3, -1),
         "width 1": tensor[..., :1].clone(),
@@ -90,13 +91,13 @@ def test_input(case, device):
             good.assert_refuses("input", f"{why} throughout", **absent, **alike)
 
 
-@each("case", IN_BF16)
+@each("case", IN_16_BITS)
 def test_other_tensors(case, device):
     for good in good_calls(case, device):
         tensors = tensors_of(good.forms[-1])
-        rank = tensors.pop("input").dim()
+        input = tensors.pop("input")
         for name, tensor in tensors.items():
-            for why, bad in spoilt(tensor, rank).items():
+            for why, bad in spoilt(tensor, input).items():
                 good.assert_refuses(name, why, **{name: bad})
         if "out" in tensors:
             other = BF16 if good.out.dtype == FP32 else FP32
