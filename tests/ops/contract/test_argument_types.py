@@ -71,10 +71,7 @@ def not_dense(tensor):
 
 
 @each("case", EACH_OP)
-def test_a_tensor_that_is_not_dense(case, device, request):
-    if case is EACH_OP["rmsnorm_rope"]:
-        reason = "it reads the width of a nested input before it checks its type"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
+def test_a_tensor_that_is_not_dense(case, device):
     for arguments in forms_of(case, device):
         for name, tensor in tensors_of(arguments).items():
             for value in not_dense(tensor):

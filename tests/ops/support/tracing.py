@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -76,12 +77,18 @@ def symbolic(block, tensors):
     return lambda *given: traced(*given, *[None] * (5 - len(given)))
 
 
+def jit_trace(block, tensors):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
+    return torch.jit.trace(block, tensors, check_trace=False)
+
+
 TRACERS = {
     "export": exported,
     "strict-export": lambda block, tensors: exported(block, tensors, strict=True),
     "decomposed-export": decomposed,
     "make_fx": lambda block, tensors: make_fx(block)(*tensors),
-    "jit.trace": lambda block, tensors: torch.jit.trace(block, tensors, check_trace=False),
+    "jit.trace": jit_trace,
     "symbolic_trace": symbolic,
 }
 

@@ -141,7 +141,8 @@ backward = define(
 def run(out: Tensor | None, *args: Any) -> Tensor:
     """The fused operator, or for rows that are too wide for it, its two steps."""
     input = args[0]
-    if isinstance(input, Tensor) and input.dim() > 0 and input.shape[-1] > MAX_WIDTH:
+    has_rows = isinstance(input, Tensor) and not input.is_nested and input.dim() > 0
+    if has_rows and input.shape[-1] > MAX_WIDTH:
         checks.argument_types(ops.rmsnorm_rope.default, args)
         if out is None:
             return _norm_and_rope(*args)
