@@ -19,6 +19,7 @@ MARKERS = (
     "gpu: needs a CUDA GPU",
     "huge: takes tens of GB of GPU memory, so all of these share one xdist worker",
     "kernels_ci: the subset that kernel-builder's CI runs, in under a minute",
+    "real_thresholds: a patched model chooses between a kernel and PyTorch by size, as for users",
     "xdist_group: runs on the same worker as the rest of its group, if xdist is installed",
 )
 
@@ -117,6 +118,13 @@ def true_free_memory(request):
 
             patch.setattr(torch.cuda, "mem_get_info", mem_get_info)
         yield
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(request, monkeypatch):
+    """The tests' tensors are so small that a patched model would prefer PyTorch's own ops."""
+    if not request.node.get_closest_marker("real_thresholds"):
+        monkeypatch.setattr("normkern.patching.payoff.THRESHOLDS", {})
 
 
 @pytest.fixture(scope="module")

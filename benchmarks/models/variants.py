@@ -86,7 +86,7 @@ def _use_rms_norm(model: nn.Module) -> None:
 def _use_torchao(model: nn.Module) -> None:
     """The layers that `quantize_model` takes, with the same scale for each row of both operands."""
     torchao = import_module("torchao.quantization")
-    chosen = select(dict(model.named_modules()), recipe_for(nk.FP8()), skip=()).chosen
+    chosen = select(dict(model.named_modules()), recipe_for(nk.FP8()), skipped=set()).chosen
     # By default it would change Inductor's settings for the other variants too.
     config = torchao.Float8DynamicActivationFloat8WeightConfig(
         granularity=torchao.PerRow(), set_inductor_config=False

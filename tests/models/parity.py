@@ -35,13 +35,19 @@ class _Launchers(Launches):
         super().__init__()
         self.modules = set()
 
-    def __torch_function__(self, *args, **kwargs):
-        before, result = self.total, super().__torch_function__(*args, **kwargs)
-        if self.total > before:
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        before, result = self.total, super().__torch_function__(func, types, args, kwargs)
+        if self.total > before and not _is_a_lone_norm(func, args):
             frames = (frame for frame, _ in traceback.walk_stack(None))
             call = next(frame for frame in frames if frame.f_code.co_name == "_call_impl")
             self.modules.add(call.f_locals["self"])
         return result
+
+
+def _is_a_lone_norm(operator, args):
+    """A block launches that for a norm which it had hoped to fuse. It has the norm's own weight."""
+    is_norm = operator.name().endswith(("::rmsnorm", "::layernorm"))
+    return is_norm and (args[1] is None or isinstance(args[1], torch.nn.Parameter))
 
 
 class Twins:

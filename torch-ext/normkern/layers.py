@@ -13,9 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from ._dispatch.checks import choose
-from ._probe.isolation import Skip, is_traced
+from ._plans import guards
+from ._plans.cache import Plans
+from ._plans.recording import Recording
+from ._plans.step import Part, Step
+from ._probe.isolation import Skip
 from ._probe.layer_rounding import rounds_stepwise
 from ._probe.rotary_calls import rotary_call
+from ._probe.tracers import is_traced
 from .ops import layernorm, rmsnorm
 from .ops.activation import silu_and_mul
 from .ops.norm.options import GATES, KEEPS_LAYOUT, STEPWISE, dtype_flags
@@ -114,9 +119,26 @@ class ApplyRotary(nn.Module):
         if cls.forward is ApplyRotary.forward:
             raise ValueError("ApplyRotary has no function to replace here; call `rope` instead")
         args = (q, k, cos, sin, unsqueeze_dim)
-        tensors: list[Tensor] = []
-        call = None if is_traced() else rotary_call(cls, args, {}, tensors)
-        if call is None or isinstance(call, Skip) or len(call.recipes) != 2:
-            return cls.forward(self, *args)
-        q, k = (r.run(x, *r.tables(tensors)) for r, x in zip(call.recipes, (q, k)))
-        return q, k
+        if not is_traced():
+            (rotated,) = _rotations.run(self, _RotaryCall(((cls,), args)))
+            if rotated is not None:
+                return rotated
+        return cls.forward(self, *args)
+
+
+class _RotaryCall(Step):
+    __slots__ = ()
+    parts = (Part.FINDING, Part.ARGUMENT)
+
+
+def _plan_rotation(recording: Recording, values: Any) -> list[Any]:
+    (((cls,), args),) = values
+    tensors: list[Tensor] = []
+    call = rotary_call(cls, args, {}, tensors)
+    if isinstance(call, Skip) or len(call.recipes) != 2:
+        return [None]
+    recording.require(guards.of_dependencies(call.dependencies))
+    return [tuple(r.run(x, *r.tables(tensors)) for r, x in zip(call.recipes, args))]
+
+
+_rotations = Plans(_plan_rotation)

@@ -26,6 +26,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from .checks import argument_types
+from .recorded import Recorded
 
 Function = Callable[..., Any]
 
@@ -40,6 +41,8 @@ def router(default: OpOverload, direct: OpOverload, with_gradient: Function | No
     def route(*args: Any) -> Any:
         if is_dynamo_compiling():
             return default(*args)
+        if type(args[0]) is Recorded:
+            return args[0].record(route, *args)
         try:
             if (
                 has_torch_function(args)
@@ -57,6 +60,7 @@ def router(default: OpOverload, direct: OpOverload, with_gradient: Function | No
             argument_types(default, args)
             raise
 
+    route.__name__ = default.name().partition("::")[2]
     return route
 
 

@@ -13,22 +13,33 @@ from torch import Tensor, nn
 from .._dispatch import checks
 from ..ops.activation import formulas
 from ..ops.activation.options import ACTIVATIONS, Gating
+from .hooks import is_bare
 from .isolation import MaybeDtype, Skip, Unrelated, autocast_to, can_probe, isolated
 from .samples import ENOUGH, Sampler, agreement
 from .sandbox import Sandbox
-from .standin import StandIn, Verdicts, is_bare
+from .standin import StandIn
+from .verdicts import Verdicts
 
 _UNKNOWN = "its activation is not SiLU or GELU"
 
 
 class Activation:
-    def __init__(self, name: str, run_stock: Callable[[Tensor], Tensor]) -> None:
-        self.name, self._run_stock = name, run_stock
+    """`standin` is that of its module, unless it is one of PyTorch's functions."""
+
+    def __init__(
+        self, name: str, run_stock: Callable[[Tensor], Tensor], standin: StandIn | None = None
+    ) -> None:
+        self.name, self._run_stock, self.standin = name, run_stock, standin
         self.packed = Gating(name).pack()
         self._keeps_dtype: dict[tuple[Any, ...], bool] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._run_stock(x)
+
+    def with_keyword(self, approximate: Any) -> Activation | None:
+        """What `F.gelu` computes with that argument. No other activation takes it."""
+        is_known = self is _OF_GELU["none"] and approximate in ("none", "tanh")
+        return _OF_GELU[approximate] if is_known else None
 
     def keeps_dtype(self, device: torch.device, autocast: MaybeDtype, dtype: torch.dtype) -> bool:
         """Autocast widens some of the steps from which an activation can be written."""
@@ -51,12 +62,10 @@ _OF_GELU = {
 }
 
 
-def activation_of(callee: Any, approximate: Any = None) -> Activation | Skip:
-    """What `callee(x)` computes, or with an argument, `callee(x, approximate=approximate)`."""
-    if callee is _GELU and approximate in (None, "none", "tanh"):
-        return _OF_GELU[approximate or "none"]
-    if approximate is not None:
-        return Unrelated(_UNKNOWN)
+def activation_of(callee: Any) -> Activation | Skip:
+    """What `callee(x)` computes."""
+    if callee is _GELU:
+        return _OF_GELU["none"]
     if callee is _SILU:
         return _OF_SILU
     if isinstance(callee, nn.Module):
@@ -73,7 +82,7 @@ def _recognise(standin: StandIn) -> Activation:
         raise Unrelated(_UNKNOWN)
     if not all(_computes(standin, name, dtype) for dtype in checks.FLOATS):
         raise Skip("its activation rounds at steps where the kernels do not")
-    return Activation(name, lambda x: standin.run(Sandbox(0), {}, x))
+    return Activation(name, lambda x: standin.run(Sandbox(0), {}, x), standin)
 
 
 _of_method = Verdicts(_recognise)

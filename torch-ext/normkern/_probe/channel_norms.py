@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from ..ops.groupnorm.options import CLAMPS
-from .channel_recipes import ChannelFormula, ChannelNorm, ChannelSandbox, sample
+from .channel_recipes import ChannelFormula, ChannelSandbox, KnownChannelNorm, sample
 from .isolation import Unrelated
 from .norms import could_be_norm
 from .samples import Sampler, agreement
 from .sandbox import Raised
-from .standin import StandIn, Verdicts
+from .standin import StandIn
+from .verdicts import Verdicts
 
 _ANY_CHANNELS = 24
 _HUGE = 1e4  # A magnitude at which eps counts for nothing.
 
 
-def _recognise(standin: StandIn) -> ChannelNorm:
+def _recognise(standin: StandIn) -> KnownChannelNorm:
     """One call shows the formula. Each kind of call is checked when it first comes."""
     shapes = standin.shapes.values()
     if not could_be_norm(shapes) or any(math.prod(shape) != max(shape) for shape in shapes):
@@ -32,15 +33,15 @@ def _recognise(standin: StandIn) -> ChannelNorm:
     counts = {*map(max, shapes)} or {*sizes, _ANY_CHANNELS}
     for channels, rank in itertools.product(sorted(counts, reverse=True), (4, 5, 3)):
         with suppress(Raised):
-            if formula := _Probe(standin, channels, rank).formula():
-                return ChannelNorm(standin, formula)
+            if formula := _ChannelProbe(standin, channels, rank).formula():
+                return KnownChannelNorm(standin, formula)
     raise Unrelated("it is not a GroupNorm, or an RMS norm over the channels")
 
 
 channel_norm_of = Verdicts(_recognise)
 
 
-class _Probe:
+class _ChannelProbe:
     def __init__(self, standin: StandIn, channels: int, rank: int) -> None:
         self._standin, self._channels, self._rank = standin, channels, rank
         self._tensors = Sampler().parameters(standin.shapes)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._dispatch.checks import FLOATS, PLAIN_TENSORS
+from .._dispatch.checks import FLOATS
 from ..ops.groupnorm import channels, formulas, groups
 from ..ops.groupnorm.options import CLAMPS, ROUNDINGS, ROUNDS_STATISTICS
 from .isolation import Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated
-from .samples import ENOUGH, Sampler, agreement, strides
+from .samples import ENOUGH, Sampler, agreement, is_addressable, strides
 from .sandbox import Sandbox
-from .standin import StandIn, attribute
+from .standin import StandIn
 
 _LAYOUTS = ("contiguous", "reshape", "view", "flatten", "clone")
 _NO_KERNEL = "it rounds or lays out its result in a way that the kernels do not"
@@ -94,38 +94,37 @@ class ChannelRecipe(NamedTuple):
     dtype: torch.dtype  # Autocast gives GroupNorm an fp32 input.
     keeps_layout: bool  # Otherwise the result is contiguous.
     leaves_layout_to_torch: bool  # It calls `group_norm`, and does not ask for a layout itself.
+    stock_ops: int  # How many of PyTorch's ops the module's own code takes.
 
     def run(self, x: Tensor, weight: Any, bias: Any, activation: int) -> Tensor:
         count, eps, flags = self.formula[:3]
         x = x if x.dtype is self.dtype else x.to(self.dtype)
         if count:
-            return groups.groupnorm(x, _flat(weight), _flat(bias), count, eps, flags | activation)[
-                0
-            ]
+            parameters = _flat(weight), _flat(bias)
+            return groups.groupnorm(x, *parameters, count, eps, flags | activation)[0]
         arguments = (x.movedim(1, -1), _flat(weight), _flat(bias), eps, flags | activation)
         # It runs only where no gradient is needed. The stock result is no view, so nor is this.
         return channels.channel_rmsnorm(*arguments).movedim(-1, 1).detach()
 
 
-class ChannelNorm:
+class KnownChannelNorm:
     """One kind of norm. It holds no module, so layers and their copies share it."""
 
     def __init__(self, standin: StandIn, formula: ChannelFormula) -> None:
         self.standin, self.formula = standin, formula
         self._recipes: dict[tuple[Any, ...], ChannelRecipe | Skip] = {}
 
-    def bind(self, module: nn.Module, x: Tensor) -> tuple[ChannelRecipe | Skip, Any, Any]:
-        """The recipe for a call of `module` on `x`, and its weight and bias."""
-        weight, bias = (attribute(module, name) if name else None for name in self.formula[3:])
-        if not {type(weight), type(bias)} <= {*PLAIN_TENSORS, type(None)}:
-            return Skip("its parameters are of a tensor subclass"), None, None
+    def recipe_for(self, x: Tensor, weight: Any, bias: Any) -> ChannelRecipe | Skip:
+        """For a call on `x`, with these as the module's parameters."""
+        if not all(tensor is None or is_addressable(tensor) for tensor in (weight, bias)):
+            return Skip("its parameters are not plain tensors on the CPU or a GPU")
         dtypes = (None if t is None else t.dtype for t in (x, weight, bias))
         call = (x.device, autocast_dtype(x.device), x.shape[1], x.dim(), *dtypes)
         if call not in self._recipes:
             if not can_probe(x.device):
-                return Skip("its first call came while a CUDA graph was being captured"), None, None
+                return Skip("its first call came while a CUDA graph was being captured")
             self._recipes[call] = isolated(self._find_recipe, *call)
-        return self._recipes[call], weight, bias
+        return self._recipes[call]
 
     def _find_recipe(
         self, device: torch.device, autocast: Any, count: int, rank: int, *dtypes: Any
@@ -164,7 +163,7 @@ class ChannelNorm:
         if scores[best] < ENOUGH:
             raise Skip(_NO_KERNEL)
         is_torchs = "group_norm" in sandbox.names and sandbox.names.isdisjoint(_LAYOUTS)
-        return ChannelRecipe(best, result.dtype, keeps_layout, is_torchs)
+        return ChannelRecipe(best, result.dtype, keeps_layout, is_torchs, sandbox.ops)
 
 
 def _flat(parameter: Any) -> Any:

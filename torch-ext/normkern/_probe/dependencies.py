@@ -31,11 +31,11 @@ class Dependencies:
 
     def __init__(self, owner: type = object) -> None:
         self._classes = [cls for cls in owner.__mro__ if cls not in (nn.Module, object)]
-        self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self.watched: list[tuple[Callable[[], Any], Any]] = []
         self._seen: set[object] = set()
 
     def unchanged(self) -> bool:
-        for read, value in self._watched:
+        for read, value in self.watched:
             if read() is not value and not same(read(), value):
                 return False
         return True
@@ -71,7 +71,7 @@ class Dependencies:
         if not isinstance(container, (tuple, frozenset)):
             if names & _WRITES_TO_CONTAINERS:
                 raise Unrelated("it writes to outside state")
-            self._watched.append((partial(tuple, items), tuple(items)))
+            self.watched.append((partial(tuple, items), tuple(items)))
         if id(container) not in self._seen:
             self._seen.add(id(container))
             for item in items:
@@ -106,7 +106,7 @@ class Dependencies:
             raise Unrelated("it has effects, such as writing to an attribute")
         # Reloading a file in a notebook replaces these, and keeps the function.
         for part in filter(partial(getattr, function), ("__code__", "__defaults__")):
-            self._watched.append((partial(getattr, function, part), getattr(function, part)))
+            self.watched.append((partial(getattr, function, part), getattr(function, part)))
         for name in loaded.intersection(function.__globals__):
             self._watch(function.__globals__, function.__globals__, name, names)
         for name in names:
@@ -116,14 +116,14 @@ class Dependencies:
             if cell == CellType():
                 raise Unrelated(f"its variable {name} has no value yet")
             if name != "__class__":
-                self._watched.append((partial(getattr, cell, "cell_contents"), cell.cell_contents))
+                self.watched.append((partial(getattr, cell, "cell_contents"), cell.cell_contents))
                 self.add(cell.cell_contents, names)
 
     def _watch(self, holder: object, values: Mapping[str, Any], name: str, names: set[str]) -> bool:
         """Returns whether there is a value."""
         value = values.get(name, ABSENT)
         if (id(holder), name) not in self._seen and not isinstance(value, ModuleType):
-            self._watched.append((partial(values.get, name, ABSENT), value))
+            self.watched.append((partial(values.get, name, ABSENT), value))
         if (visit := (id(holder), name, frozenset(names))) not in self._seen:
             self._seen.update((visit, visit[:2]))
             self.add(value, names)
@@ -174,6 +174,17 @@ def is_from_torch(value: Any) -> bool:
 
 def _is_torch(origin: str) -> bool:
     return origin.partition(".")[0] == "torch"
+
+
+def multiplies(function: Any) -> bool:
+    """Whether its own code has a product. Without one, it is no gate and no rotation."""
+    return type(function) is FunctionType and _has_product(function.__code__)
+
+
+@cache
+def _has_product(code: CodeType) -> bool:
+    steps = _instructions(code)
+    return any("MULTIPLY" in s.opname or s.argrepr in ("*", "*=", "mul", "addcmul") for s in steps)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

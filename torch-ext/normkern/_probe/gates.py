@@ -14,7 +14,8 @@ from ..ops.activation.options import ACTIVATIONS, GATES, Gating
 from .isolation import MaybeDtype, Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated
 from .samples import ENOUGH, Sampler, agreement, leading_sizes
 from .sandbox import SlicingSandbox
-from .standin import StandIn, Verdicts
+from .standin import StandIn
+from .verdicts import Verdicts
 
 # Two of each, since a method is trusted at any width only if it has none built in.
 _SHAPES = ((24, 176), (2, 6, 1024))
@@ -35,7 +36,7 @@ class _ClampingSandbox(SlicingSandbox):
             self.limits.update(abs(b) for b in (*args[1:], *kwargs.values()) if b is not None)
 
 
-class Gate:
+class KnownGate:
     def __init__(self, standin: StandIn, gating: Gating) -> None:
         self._standin, self._gating = standin, gating
         self.packed = gating.pack()
@@ -66,7 +67,7 @@ class Gate:
         return ", ".join(parts + ([f"up + {up_offset:g}"] if up_offset else []))
 
 
-def _recognise(standin: StandIn) -> Gate:
+def _recognise(standin: StandIn) -> KnownGate:
     sandbox = _ClampingSandbox()
     standin.run(sandbox, {}, _sample(_SHAPES[0], None))
     limit = float(max(sandbox.limits)) if sandbox.limits else None
@@ -85,7 +86,7 @@ def _recognise(standin: StandIn) -> Gate:
             == 1
             for x, result in calls
         ):
-            return Gate(standin, gating)
+            return KnownGate(standin, gating)
     raise Unrelated("its gate is not one that the kernels have")
 
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any, Callable, Optional, TypeVar
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing
-from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
 MaybeDtype = Optional[torch.dtype]
 
 
@@ -42,6 +38,7 @@ def isolated(probe: Callable[..., Result], *args: Any) -> Result | Skip:
     outcome: Future[Result | Skip] = Future()
 
     def work() -> None:
+        sys.settrace(None)  # A coverage tool would take a probe for a call of the model.
         try:
             outcome.set_result(run())
         except BaseException as error:
@@ -67,45 +64,10 @@ def needs_gradient(*tensors: Any) -> bool:
 
 
 def autocast_dtype(device: torch.device) -> MaybeDtype:
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+    if torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
     return None
 
 
 def autocast_to(device: torch.device, dtype: MaybeDtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
-
-
-def never_compiled_alone(function: Function) -> Function:
-    """`torch.compile` then starts its graph in what `function` calls, as if it were not there.
-
-    Otherwise every module that passes through it would count against one recompile limit.
-    """
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def is_compiled(function: Any) -> bool:
-    """Whether `torch.compile` has made it."""
-    marks = getattr(function, "__dict__", ())
-    return "_torchdynamo_orig_callable" in marks and "_torchdynamo_disable" not in marks
-
-
-def constant_in_traces(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@never_compiled_alone
-def is_traced() -> bool:
-    """Whether a compiler, tracer or transform is at work, and so should see the stock code."""
-    return (
-        is_dynamo_compiling()
-        or eval_frame.get_eval_frame_callback() is not None  # Between two of dynamo's graphs.
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )

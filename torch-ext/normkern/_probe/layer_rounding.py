@@ -12,9 +12,10 @@ from torch import nn
 
 from ..ops.norm.options import NormOptions
 from .formula import Formula
-from .isolation import Skip, constant_in_traces
-from .norm_recipes import Norm
+from .isolation import Skip
+from .norm_recipes import KnownNorm
 from .standin import StandIn
+from .tracers import constant_in_traces
 
 _WIDTH, _EPS = 256, 1e-6
 _known: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
@@ -36,7 +37,7 @@ def _probe(cls: type[nn.Module], gated: bool) -> bool:
     weight = torch.empty(_WIDTH, device="cpu")
     vars(module).update(weight=weight, variance_epsilon=_EPS, activation="silu")
     formula = Formula(NormOptions(eps=_EPS), weight="weight", gate="gate" if gated else None)
-    recipe = Norm(StandIn(module), formula, (_WIDTH,), 2, frozenset([3]), None).recipe_on_cpu(
+    recipe = KnownNorm(StandIn(module), formula, (_WIDTH,), 2, frozenset([3]), None).recipe_on_cpu(
         torch.bfloat16
     )
     return isinstance(recipe, Skip) or recipe.options.stepwise

@@ -10,19 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._dispatch import checks
-from .._dispatch.checks import PLAIN_TENSORS
 from ..ops import layernorm, rmsnorm
 from ..ops.norm import formulas
 from ..ops.norm.operators import check_inputs
 from ..ops.norm.options import NormOptions, Packed
 from .formula import Formula
 from .isolation import MaybeDtype, Skip, autocast_dtype, autocast_to, can_probe, isolated
-from .samples import ENOUGH, Sampler, agreement, leading_sizes, strides
+from .samples import ENOUGH, Sampler, agreement, is_addressable, leading_sizes, strides
 from .sandbox import Sandbox
-from .standin import Shape, StandIn, attribute
+from .standin import Shape, StandIn
 
 _MOST_COLUMNS = 4096  # common/planes.h has the same number.
 _NO_KERNEL = "it rounds or lays out its result in a way that the kernels do not"
@@ -40,7 +39,7 @@ class Call(NamedTuple):
 
 
 @dataclass(eq=False)
-class Norm:
+class KnownNorm:
     """One kind of norm. It holds no module, so layers and their copies share it."""
 
     standin: StandIn
@@ -54,17 +53,11 @@ class Norm:
     only_width: int | None
     _recipes: dict[tuple[Any, ...], NormRecipe | Skip] = field(default_factory=dict)
 
-    def bind(
-        self, module: nn.Module, x: Any, gate: MaybeDtype
-    ) -> tuple[NormRecipe | Skip, Any, Any]:
-        """The recipe for a call of `module` on `x`'s device and dtype, and its weight and bias."""
-        formula, device = self.formula, x.device
-        weight: Any = formula.weight and attribute(module, formula.weight)
-        bias: Any = formula.bias and attribute(module, formula.bias)
-        if (formula.weight and type(weight) not in PLAIN_TENSORS) or (
-            formula.bias and type(bias) not in PLAIN_TENSORS
-        ):
-            return Skip("its parameters are of a tensor subclass"), None, None
+    def recipe_for(self, x: Any, weight: Any, bias: Any, gate: MaybeDtype) -> NormRecipe | Skip:
+        """For a call on `x`'s device and dtype, with these as the module's parameters."""
+        if not all(tensor is None or is_addressable(tensor) for tensor in (weight, bias)):
+            return Skip("its parameters are not plain tensors on the CPU or a GPU")
+        device = x.device
         call = (
             device,
             autocast_dtype(device),
@@ -73,7 +66,7 @@ class Norm:
             None if bias is None else bias.dtype,
             gate,
         )
-        return self._recipes.get(call) or self.recipe(Call(*call)), weight, bias
+        return self.recipe(Call(*call))
 
     def knows(self, shape: Shape) -> bool:
         return len(shape) in self.input_ranks and self.only_width in (None, shape[-1])
@@ -91,22 +84,26 @@ class Norm:
         weight, bias, gate = (None if name is None else dtype for name in names)
         return self.recipe(Call(torch.device("cpu"), None, dtype, weight, bias, gate))
 
-    def run_stock(self, call: Call, x: Tensor, weight: Any, bias: Any, gate: Any = None) -> Tensor:
-        """The module's own forward, on samples."""
+    def run_stock(
+        self, call: Call, x: Tensor, weight: Any, bias: Any, gate: Any = None
+    ) -> tuple[Tensor, int]:
+        """The module's own forward on samples, and how many of PyTorch's ops it took."""
         given = {self.formula.weight: weight, self.formula.bias: bias}
         tensors = {
             name: given[name] if name in given else x.new_ones(shape)
             for name, shape in self.standin.shapes.items()
         }
-        inputs = [x] if gate is None else [x, gate]
+        inputs, sandbox = [x] if gate is None else [x, gate], Sandbox(len(self.row))
         with autocast_to(call.device, call.autocast):
-            return self.standin.run_in_both_modes(Sandbox(len(self.row)), tensors, *inputs)
+            return self.standin.run_in_both_modes(sandbox, tensors, *inputs), sandbox.ops
 
 
 class NormRecipe:
     """How the kernels give a norm's result in one kind of call."""
 
-    def __init__(self, norm: Norm, call: Call, options: NormOptions, rounds_offset: bool) -> None:
+    def __init__(
+        self, norm: KnownNorm, call: Call, options: NormOptions, rounds_offset: bool
+    ) -> None:
         self.norm, self.call, self.options = norm, call, options
         # The module adds the offset in the weight's own dtype, a rounding that the kernels lack.
         self.rounds_offset = rounds_offset
@@ -114,7 +111,7 @@ class NormRecipe:
         self.operators = (layernorm if options.centered else rmsnorm).operators
         self._packed = (options._replace(weight_offset=0.0) if rounds_offset else options).pack()
         self.takes_columns = False  # Rows that lie across memory, as in a view of channels.
-        self._variants: dict[tuple[Any, ...], Packed] = {}
+        self.stock_ops = 0  # How many of PyTorch's ops the module's own code takes.
 
     def takes(self, x: Tensor) -> bool:
         """False where the kernels would need a copy, or might not be right."""
@@ -141,19 +138,16 @@ class NormRecipe:
 
     def pack(self, stepwise: bool, dtype: MaybeDtype, offset: float | None = None) -> Packed:
         """Its options as part of a fusion, which may round and offset in a way of its own."""
-        key = (stepwise, dtype, offset)
-        if key not in self._variants:
-            offset = self._packed[1] if offset is None else offset
-            self._variants[key] = self.options._replace(
-                stepwise=stepwise, out_dtype=dtype, weight_offset=offset, keeps_layout=False
-            ).pack()
-        return self._variants[key]
+        offset = self._packed[1] if offset is None else offset
+        return self.options._replace(
+            stepwise=stepwise, out_dtype=dtype, weight_offset=offset, keeps_layout=False
+        ).pack()
 
     def run_stock(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
-        return self.norm.run_stock(self.call, x, weight, bias)
+        return self.norm.run_stock(self.call, x, weight, bias)[0]
 
 
-def _find_recipe(norm: Norm, call: Call) -> NormRecipe:
+def _find_recipe(norm: KnownNorm, call: Call) -> NormRecipe:
     formula, sampler = norm.formula, Sampler()
     if any(dtype is not None and dtype not in checks.FLOATS for dtype in call[1:]):
         raise Skip("it has a dtype that the kernels lack")
@@ -169,11 +163,14 @@ def _find_recipe(norm: Norm, call: Call) -> NormRecipe:
     except ValueError as error:
         raise Skip(f"for the kernels, {error}") from None
 
-    def run(x: Tensor, gate: Tensor | None) -> Tensor:
+    def run_and_count(x: Tensor, gate: Tensor | None) -> tuple[Tensor, int]:
         placed: Any = [None if t is None else t.to(call.device) for t in (x, weight, bias, gate)]
         return norm.run_stock(call, *placed)
 
-    result = run(x, gate)
+    def run(x: Tensor, gate: Tensor | None) -> Tensor:
+        return run_and_count(x, gate)[0]
+
+    result, stock_ops = run_and_count(x, gate)
     if result.dtype not in checks.FLOATS:
         raise Skip(_NO_KERNEL)
     once = formula.options._replace(
@@ -190,6 +187,7 @@ def _find_recipe(norm: Norm, call: Call) -> NormRecipe:
     best = max((NormRecipe(norm, call, *choice) for choice in choices), key=score)
     if score(best) < ENOUGH:
         raise Skip(_NO_KERNEL)
+    best.stock_ops = stock_ops
     if gate is None and len(norm.row) == 1 and result.dtype == x.dtype and x.dim() > 1:
         columns = x.movedim(-1, 0).contiguous().movedim(0, -1)
         best.takes_columns = strides(run(columns, None)) == strides(

@@ -15,10 +15,11 @@ from torch import Tensor
 from ..ops.norm.options import NormOptions
 from .formula import Formula
 from .isolation import Skip, Unrelated
-from .norm_recipes import Norm
+from .norm_recipes import KnownNorm
 from .samples import Sampler, agreement
 from .sandbox import Raised, Sandbox
-from .standin import Shape, StandIn, Verdicts
+from .standin import Shape, StandIn
+from .verdicts import Verdicts
 
 # Anything larger is a matrix, which would take long to fill with random numbers.
 _MAX_ROW = 2**17
@@ -35,7 +36,7 @@ def could_be_norm(shapes: Collection[Shape]) -> bool:
     return len(shapes) <= _MAX_TENSORS and all(math.prod(shape) <= _MAX_ROW for shape in shapes)
 
 
-def _recognise(standin: StandIn) -> Norm:
+def _recognise(standin: StandIn) -> KnownNorm:
     """Raises `Skip` unless the module computes one of our formulas in every call that it takes."""
     if not could_be_norm(standin.shapes.values()):
         raise Unrelated("its parameters are not those of a norm")
@@ -93,7 +94,7 @@ class _Probe:
         return result.dtype == torch.float32 and agreement(result, expected) == 1.0
 
 
-def _recognise_at(probe: _Probe) -> Norm:
+def _recognise_at(probe: _Probe) -> KnownNorm:
     first = next(probe.results(_HUGE, training=False), None)
     if first is None:
         raise Raised("it does not take rows of its width in the last dimension")
@@ -113,7 +114,7 @@ def _recognise_at(probe: _Probe) -> Norm:
     free = (
         formula.weight or formula.bias or all(o.confirmed_ranks(formula) >= ranks for o in others)
     )
-    return Norm(
+    return KnownNorm(
         probe.standin, formula, probe.row, len(leading), ranks, None if free else probe.row[-1]
     )
 

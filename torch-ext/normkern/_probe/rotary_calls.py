@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, nn
@@ -13,15 +13,14 @@ from ..ops.rope.operators import rope
 from ..ops.rope.options import Packed
 from . import rotations
 from .dependencies import SCALARS, Dependencies, is_plain
+from .hooks import has_hooks, is_bare
 from .isolation import Skip, autocast_dtype, can_probe, isolated
 from .samples import is_addressable
-from .standin import has_hooks, is_bare
 
 _TENSOR = object()  # A tensor's place among the arguments.
-# Every new sequence length adds an entry to the first cache. Making one again takes no probe.
-_MOST_SHAPES = 4096
 # For one function. Beyond it, an argument that changes at every call would be probed at each.
 _MOST_PROBES = 64
+_SCALARS = frozenset(SCALARS)
 
 
 class RotaryRecipe(NamedTuple):
@@ -45,7 +44,6 @@ class RotaryCall(NamedTuple):
     dependencies: Dependencies
 
 
-_by_shapes: dict[tuple[Any, ...], RotaryCall | Skip] = {}
 _by_outlines: dict[Any, dict[tuple[Any, ...], tuple[rotations.Rotary | Skip, Dependencies]]] = {}
 
 
@@ -57,7 +55,7 @@ def rotary_call(
     The class of a module stands for its own forward, whatever has replaced that in an instance.
     """
     try:
-        identity = _identity(callee)
+        identity = identity_of(callee)
         form = (_form((*args, *kwargs.values()), tensors), *kwargs)
         if not tensors:
             raise Skip("it has no tensor to rotate")
@@ -65,25 +63,17 @@ def rotary_call(
         return Skip(*skip.args)
     device = tensors[0].device
     setting = (form, device, autocast_dtype(device))
-    key = (identity, setting, *[(t.dtype, t.shape, t.stride()) for t in tensors])
-    found = _by_shapes.get(key)
-    if isinstance(found, Skip) or (found is not None and found.dependencies.unchanged()):
-        return found
-    if not can_probe(device) and found is not None:
-        return Skip("it has changed, and a CUDA graph is being captured")
-    if len(_by_shapes) >= _MOST_SHAPES:
-        _by_shapes.clear()
-    found = _learn(callee, identity, setting, key[2:])
-    if can_probe(device) or not isinstance(found, Skip):
-        _by_shapes[key] = found
-    return found
+    return _learn(callee, identity, setting, [(t.dtype, t.shape, t.stride()) for t in tensors])
 
 
-def _identity(callee: Any) -> Any:
-    """Equal for all the copies of a function that is defined inside another."""
+def identity_of(callee: Any) -> Any:
+    """Equal for all the copies of a function that is defined inside another. Raises `Skip`."""
+    if type(callee) is MethodType:
+        return MethodType, identity_of(callee.__func__)
     if type(callee) is FunctionType and callee.__kwdefaults__ is None:
-        if callee.__closure__ is None and callee.__defaults__ is None:
-            return callee.__code__, id(callee.__globals__)
+        defaults = callee.__defaults__ or ()
+        if callee.__closure__ is None and _SCALARS.issuperset(map(type, defaults)):
+            return callee.__code__, id(callee.__globals__), defaults
         if is_plain(callee):
             held = [cell.cell_contents for cell in callee.__closure__ or ()]
             return callee.__code__, id(callee.__globals__), callee.__defaults__, *held
@@ -109,8 +99,8 @@ def _form(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
         if is_addressable(value):
             tensors.append(value)
             form.append(_TENSOR)
-        elif kind is tuple or kind is list:
-            form.append((kind, *_form(value, tensors)))
+        elif kind is tuple or isinstance(value, list):
+            form.append((tuple if kind is tuple else list, *_form(value, tensors)))
         elif kind in SCALARS:
             form.append(value)
         else:
@@ -127,6 +117,10 @@ def _filled(form: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
         else value
         for value in form
     ]
+
+
+def _contents(value: Any) -> Any:
+    return [*map(_contents, value)] if isinstance(value, (tuple, list)) else id(value)
 
 
 def _learn(callee: Any, identity: Any, setting: Any, tensors: Sequence[Any]) -> RotaryCall | Skip:
@@ -161,27 +155,39 @@ def _table_facts(recipe: RotaryRecipe, tensors: Sequence[Any]) -> tuple[Any, ...
     return turn.cos, turn.sin, turn.negates_sin, turn.narrows_tables, tensors[turn.position][0]
 
 
-def _function_of(cls: Any, dependencies: Dependencies) -> Callable[..., Any]:
-    """What a module without state computes."""
-    if getattr(cls.forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+def function_of(callee: Any) -> Callable[..., Any]:
+    """What it computes without any state. One that does read its `self` then fails the probe."""
+    if type(callee) is MethodType:
+        return callee.__func__.__get__(object())
+    if not isinstance(callee, (nn.Module, type)):
+        return callee
+    forward = _class_of(callee).forward
+    if getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         # The Hub's wrapper first looks for a kernel that replaces it, as our callers have done.
-        return inspect.getclosurevars(cls.forward).nonlocals["func"]
-    dependencies.add(cls, {"forward"})
-    return cls.forward.__get__(object())  # One that does read its state then fails the probe.
+        return inspect.getclosurevars(forward).nonlocals.get("func") or forward.__get__(object())
+    return forward.__get__(object())
+
+
+def _class_of(callee: Any) -> Any:
+    return callee if isinstance(callee, type) else type(callee)
 
 
 def _probe(
     callee: Any, dependencies: Dependencies, setting: Any, outlines: Any
 ) -> rotations.Rotary:
     (form, *names), device, autocast = setting
-    function: Callable[..., Any] = callee
-    if isinstance(callee, (nn.Module, type)):
-        function = _function_of(callee if isinstance(callee, type) else type(callee), dependencies)
+    function = function_of(callee)
+    if isinstance(callee, (nn.Module, type)) and type(function) is MethodType:
+        dependencies.add(_class_of(callee), {"forward"})
     dependencies.add(function)
 
     def call(tensors: list[Tensor]) -> Any:
         values = _filled(form, iter(tensors))
         first_named = len(values) - len(names)
-        return function(*values[:first_named], **dict(zip(names, values[first_named:])))
+        before = _contents(values)
+        result = function(*values[:first_named], **dict(zip(names, values[first_named:])))
+        if _contents(values) != before:
+            raise Skip("it writes to a list that it is given")
+        return result
 
     return rotations.recognise(call, outlines, device, autocast)

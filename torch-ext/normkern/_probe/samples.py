@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from .._dispatch.checks import PLAIN_TENSORS
+from .._dispatch.recorded import Recorded
 
 # The right rounding order reproduces over 99.7% of 16-bit results, and a wrong one about 75%.
 ENOUGH = 0.98
 # Enough elements to tell those apart.
 _ELEMENTS = 4096
+_PLAIN = (*PLAIN_TENSORS, Recorded)
 
 
 class Sampler:
@@ -64,7 +66,7 @@ def strides(tensor: Tensor) -> list[int]:
 def is_addressable(x: Any) -> bool:
     """Whether it is a plain tensor with rows in memory that the operators can reach."""
     return (
-        type(x) in PLAIN_TENSORS
+        type(x) in _PLAIN
         and (x.is_cuda or x.is_cpu)
         and x.layout is torch.strided
         and not x.is_nested

@@ -3,6 +3,8 @@
 Matching numbers are not enough: a clamp, a branch on the data or a rare dropout can hide from any
 sample. Whatever is not listed here is refused before it runs, which also keeps a probe away from
 random generators, collectives and other people's kernels.
+
+It uses PyTorch's private names for a tensor's version and for whether it is a view.
 """
 
 from __future__ import annotations
@@ -50,10 +52,11 @@ class Sandbox(TorchFunctionMode):
     def __init__(self, row_rank: int) -> None:
         super().__init__()
         self.row_rank = row_rank
+        self.ops = 0  # In the last run, the calls that computed a tensor.
 
     def run(self, function: Callable[[], Any], given: Sequence[Tensor]) -> Any:
         """Calls `function`, which may read the `given` tensors but not write to them."""
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled, self.ops = torch.is_grad_enabled(), 0
         versions = [tensor._version for tensor in given]
         try:
             with self:
@@ -91,7 +94,10 @@ class Sandbox(TorchFunctionMode):
         sizes = itertools.zip_longest(*(reversed(t.shape) for t in tensors), fillvalue=1)
         if name != "group_norm" and math.prod(map(max, sizes)) > _MAX_ELEMENTS:
             raise Unrelated("it makes something far larger than its input")
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and not any(result is tensor for tensor in tensors):
+            self.ops += not result._is_view()
+        return result
 
     def _check_gradients(self, values: Sequence[Any]) -> None:
         custom = torch.autograd.function.BackwardCFunction

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, Callable, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Callable, NoReturn
 
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from .dependencies import ABSENT, Dependencies, is_plain, same
-from .isolation import Skip, Unrelated, isolated
+from .hooks import is_bare
+from .isolation import Skip, Unrelated
 from .sandbox import Sandbox
 
-Finding = TypeVar("Finding")
 Shape = tuple[int, ...]
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-_CALL = nn.Module.__call__
 _OPAQUE: Any = object()  # In place of an attribute that a probe cannot vouch for.
 # The width at which a parameter is probed while it is sharded away, if nothing tells its own.
 _UNKNOWN_SHAPE = (88,)
@@ -41,10 +39,11 @@ class StandIn:
             for name, child in module._modules.items()
             if child is not None and is_bare(child) and not (child._modules or child._parameters)
         }
-        self._dependencies = Dependencies(self.cls)
-        self._read: dict[str, Any] = {}
-        self._read_shapes: dict[str, Shape] = {}
-        self._read_children: dict[str, StandIn] = {}
+        # What the method has relied on.
+        self.dependencies = Dependencies(self.cls)
+        self.read_values: dict[str, Any] = {}
+        self.read_shapes: dict[str, Shape] = {}
+        self.read_children: dict[str, StandIn] = {}
         self._is_settled = False
 
     def run(
@@ -74,24 +73,27 @@ class StandIn:
         values = [v for x in self._plain.values() for v in (x if isinstance(x, tuple) else [x])]
         return [value for value in values if type(value) in (int, float)]
 
-    def settle(self) -> None:
-        """Later probes may depend on no attribute that those so far did not."""
-        self._is_settled = True
+    def settle(self, among: object) -> None:
+        """Later probes may depend on no attribute that those so far did not.
+
+        `among` holds the verdicts on its class, which then live as long as this one does.
+        """
+        self._is_settled, self._among = True, among
 
     def stands_for(self, module: nn.Module) -> bool:
-        if type(module) is not self.cls or not self._dependencies.unchanged():
+        if type(module) is not self.cls or not self.dependencies.unchanged():
             return False
-        for name, shape in self._read_shapes.items():
+        for name, shape in self.read_shapes.items():
             tensor = attribute(module, name)
             if not isinstance(tensor, Tensor):
                 return False
             if tensor.shape != shape and _whole_shape(module, tensor) != shape:
                 return False
-        for name, value in self._read.items():
+        for name, value in self.read_values.items():
             now = attribute(module, name)
             if now is not value and not same(_as_seen(now), value):
                 return False
-        for name, standin in self._read_children.items():
+        for name, standin in self.read_children.items():
             child = attribute(module, name)
             if not (standin.stands_for(child) and is_bare(child)):
                 return False
@@ -102,17 +104,17 @@ class StandIn:
             if name in ("training", "__class__"):
                 return training if name == "training" else self.cls
             if name in tensors:
-                self._note(self._read_shapes, name, self.shapes[name])
+                self._note(self.read_shapes, name, self.shapes[name])
                 return tensors[name]
             if name in self._children:
-                self._note(self._read_children, name, self._children[name])
+                self._note(self.read_children, name, self._children[name])
                 return self._children[name]._bind({}, training)
-            value = self._note(self._read, name, self._plain.get(name, ABSENT))
+            value = self._note(self.read_values, name, self._plain.get(name, ABSENT))
             if value is _OPAQUE or name in _BOOKKEEPING or name == "__dict__":
                 raise Unrelated(f"it reads self.{name}, which a probe cannot vouch for")
             if value is ABSENT:
                 return self._class_attribute(instance, name)
-            self._dependencies.add(value)
+            self.dependencies.add(value)
             return value
 
         def write(instance: Any, name: str, value: Any) -> NoReturn:
@@ -123,7 +125,7 @@ class StandIn:
         return self._class_attribute(instance, self.method)
 
     def _class_attribute(self, instance: Any, name: str) -> Any:
-        self._dependencies.add_attribute(name)
+        self.dependencies.add_attribute(name)
         value = inspect.getattr_static(self.cls, name)
         return value.__get__(instance, self.cls) if hasattr(type(value), "__get__") else value
 
@@ -137,37 +139,6 @@ def _as_seen(value: Any) -> Any:
     return value if value is ABSENT or is_plain(value) else _OPAQUE
 
 
-class Verdict(NamedTuple):
-    standin: StandIn
-    finding: Any
-
-
-class Verdicts(Generic[Finding]):
-    """Probes each kind of module once, however many layers repeat it."""
-
-    # Of one class. Beyond it, an attribute that changes at every step would be probed at each.
-    _MOST_WHILE_RUNNING = 32
-
-    def __init__(self, probe: Callable[[StandIn], Finding]) -> None:
-        self._probe = probe
-        self._known: dict[tuple[type, str], list[Verdict]] = {}
-
-    def __call__(
-        self, module: nn.Module, method: str = "forward", *, while_running: bool = True
-    ) -> Finding | Skip:
-        known = self._known.get((type(module), method), [])
-        for standin, finding in known:
-            if standin.stands_for(module):
-                return finding
-        if while_running and len(known) >= self._MOST_WHILE_RUNNING:
-            return Skip("its attributes keep changing")
-        standin = StandIn(module, method)
-        finding = isolated(self._probe, standin)
-        standin.settle()
-        self._known[type(module), method] = [*known, Verdict(standin, finding)]
-        return finding
-
-
 def attribute(module: nn.Module, name: str) -> Any:
     """An instance attribute or ABSENT, in a fraction of the time that `getattr` takes."""
     state = module.__dict__
@@ -176,36 +147,6 @@ def attribute(module: nn.Module, name: str) -> Any:
     if name in state["_parameters"]:
         return state["_parameters"][name]
     return state["_buffers"].get(name, state["_modules"].get(name, ABSENT))
-
-
-def has_hooks(module: nn.Module) -> bool:
-    state = module.__dict__
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or state.get("_compiled_call_impl")
-        or type(module).__call__ is not _CALL
-    )
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether a call would run its class's forward and nothing else."""
-    own = module.__dict__.get("forward")
-    # Removing a wrapper often leaves the class's forward behind as an instance attribute.
-    if is_scripted(module) or (own is not None and own != type(module).forward.__get__(module)):
-        return False
-    return not has_hooks(module)
-
-
-def is_scripted(module: nn.Module) -> bool:
-    """Whether it is TorchScript, which not every version of torch has a class for."""
-    return "_c" in module.__dict__
 
 
 def parameter_shapes(module: nn.Module) -> dict[str, Shape]:

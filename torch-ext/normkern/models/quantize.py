@@ -14,7 +14,7 @@ from torch import nn
 
 from .. import patching
 from ..formats import Format
-from ..patching.model import named_modules
+from ..patching.modules import named_modules, skipped_names
 from ..quantization import trial
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
@@ -28,14 +28,13 @@ _PROGRESS_FROM_BYTES = 2**31
 def quantize_model(model: Any, format: Format, *, skip: Iterable[str] = ()) -> QuantizationReport:
     """Runs the Linear layers of the model's blocks in `format`, and patches the rest, in place.
 
-    `model` is a module, or a pipeline whose `components` include modules. `skip` holds glob
-    patterns of the names of modules to leave, with all that is in them. Unlike `patch`, this
+    `model` and `skip` are as in `patch`, but what is skipped is still patched. Unlike `patch`, this
     changes the model's weights and its answers, and is for inference only. The model gets its own
     copy of its config, which says that it is quantised.
     """
-    recipe, modules = recipe_for(format), dict(named_modules(model))
+    recipe, modules = recipe_for(format), named_modules(model)
     _refuse_other_formats(modules, recipe)
-    chosen, left = select(modules, recipe, [skip] if isinstance(skip, str) else list(skip))
+    chosen, left = select(modules, recipe, skipped_names(modules, skip))
     layers = [each for each in dict.fromkeys(chosen.values()) if type(each) is nn.Linear]
     bytes_before = _bytes(modules.values())
     _rehearse(layers, recipe)

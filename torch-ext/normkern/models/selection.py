@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ..patching.modules import lineage
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe
 
@@ -42,11 +41,8 @@ class LayerChoice(NamedTuple):
     left: dict[str, str]
 
 
-def select(modules: dict[str, nn.Module], recipe: Recipe, skip: Sequence[str]) -> LayerChoice:
+def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> LayerChoice:
     """`modules` holds every module of the model by its name."""
-    for pattern in skip:
-        if not any(fnmatchcase(name, pattern) for name in modules):
-            raise ValueError(f"skip has {pattern!r}, which matches no module's name")
     distinct = set(modules.values())
     owners = Counter(id(weight) for each in distinct for weight in each.parameters(recurse=False))
     choice = LayerChoice({}, {})
@@ -56,7 +52,7 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skip: Sequence[str]) -
                 choice.left[name] = f"{type(module).__name__} is not an nn.Linear"
         elif isinstance(module, QuantizedLinear):
             choice.chosen[name] = module
-        elif any(fnmatchcase(part, pattern) for part in _lineage(name) for pattern in skip):
+        elif name in skipped:
             choice.left[name] = "it matches skip"
         elif reason := (
             _role(name, module, modules)
@@ -74,7 +70,7 @@ def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | 
     """These layers are small or run on few rows, and an error in them reaches everything."""
     # The innermost model of transformers or diffusers that holds it. Those keep their blocks in
     # lists, whereas a plain module may have no blocks at all.
-    homes = [part for part in _lineage(name) if hasattr(type(modules.get(part)), "from_pretrained")]
+    homes = [part for part in lineage(name) if hasattr(type(modules.get(part)), "from_pretrained")]
     path = name[len(homes[0]) :] if homes else name
     if _HEAD.search(path) and not _BLOCK.search(path):
         return "it is an output head"
@@ -94,7 +90,7 @@ def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | 
 
 
 def _is_router(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> bool:
-    classes = (type(modules.get(part)).__name__ for part in _lineage(name))
+    classes = (type(modules.get(part)).__name__ for part in lineage(name))
     if _ROUTER.search(name) or any(each.endswith("Router") for each in classes):
         return True
     # An MLP's first layer may be called `gate` too, but it does not narrow its input.
@@ -123,11 +119,3 @@ def _obstacle(linear: nn.Linear) -> str | None:
 def _has_matrix(module: nn.Module) -> bool:
     shapes = (weight.shape for weight in module.parameters(recurse=False))
     return any(len(shape) >= 2 and min(shape[-2:]) >= _SMALLEST_MATRIX for shape in shapes)
-
-
-def _lineage(name: str) -> Iterator[str]:
-    """The name itself, and then that of each module around it."""
-    yield name
-    while name:
-        name = name.rpartition(".")[0]
-        yield name

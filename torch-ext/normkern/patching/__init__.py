@@ -1,10 +1,12 @@
 """Puts the kernels into a model that knows nothing of them.
 
-model         walks the model and decides for each module
-norms         replaces a whole method, which a probe has recognised; so do channel_norms and gates
-rewrite/      finds the patterns of `rules/` in a forward's source, and builds a new forward
-run/          what that forward calls: it puts steps off, and fuses them when their value is needed
-slots         swaps a module's method, and swaps it back
+model      walks the model's `modules`, decides for each, and makes the `report`
+methods/   replaces a whole method, such as a norm's forward, that a probe has recognised
+rewrite/   finds the patterns of `rules/` in a forward's source, and generates a new forward
+steps/     the kinds of expression from which patterns are made
+fusing/    chooses kernels for the steps that the new forward has put off
+payoff     says whether a kernel is worth its host time
+slots      swaps a module's method, and swaps it back
 """
 
 from .model import patch, patch_rmsnorm, unpatch

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,41 +11,56 @@ from torch import nn
 
 from .._probe.channel_norms import channel_norm_of
 from .._probe.gates import gate_of
+from .._probe.hooks import is_scripted
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
-from .._probe.standin import is_scripted, parameter_shapes
+from .._probe.standin import parameter_shapes
 from ..quantization.linear import QuantizedLinear
-from . import channel_norms, gates, norms, slots
+from . import slots
+from .methods import channel_norms, gates, norms
+from .modules import named_modules, skipped_names
+from .notes import notes
 from .report import Report
-from .rewrite import rewritten
+from .rewrite import Rewriter
 
 # Names only decide which of the modules left alone a reader would look for in the report.
 _NORM_NAME = re.compile(r"norm(?!al)", re.IGNORECASE)
 
 
-def patch(model: Any) -> Report:
+def patch(model: Any, *, skip: Iterable[str] = ()) -> Report:
     """Makes the steps between the matrix products of `model` run the kernels, in place.
 
-    `model` is a module, or a pipeline whose `components` include modules. Parameters and state
+    `model` is a module, compiled or not, or a pipeline of transformers or diffusers. `skip` holds
+    glob patterns of the names of modules to leave, with all that is in them. Parameters and state
     dicts stay as they are, and a call that the kernels do not take runs as it is written.
     """
-    entries = _entries(model)
-    # A block's forward is rewritten around the norms that are patched by then.
-    modules = {entry.name: entry.module for entry in entries}
+    modules = named_modules(model)
+    left, entries = skipped_names(modules, skip), _entries(modules)
+    chosen = [entry for entry in entries if entry.name not in left]
     for entry in entries:
+        if entry.name in left:
+            slots.remove(entry.module)
+            is_outermost = not entry.name or entry.name.rpartition(".")[0] not in left
+            entry.skipped += ["it matches skip"] if is_outermost else []
+    # A block's forward is rewritten around the norms that are patched by then.
+    convolutions = channel_norms.nearest_convolutions(modules)
+    for entry in chosen:
         _patch_norm(entry, rms_only=False)
         if not entry.patched:
-            _patch_channel_norm(entry, modules)
-    for entry in entries:
+            _patch_channel_norm(entry, convolutions)
+    rewriter = Rewriter(modules[name] for name in left)
+    for entry in chosen:
         if not entry.patched:
             _patch_gates(entry)
-            _patch_forward(entry)
+            _patch_forward(entry, rewriter)
+        if not entry.patched:  # An earlier call may have patched it, with less to skip.
+            slots.remove(entry.module)
     return _report(entries)
 
 
 def patch_rmsnorm(model: Any) -> Report:
     """`patch`, for the RMS norms alone."""
-    entries = _entries(model)
+    entries = _entries(named_modules(model))
     for entry in entries:
         _patch_norm(entry, rms_only=True)
     return _report(entries)
@@ -53,25 +68,13 @@ def patch_rmsnorm(model: Any) -> Report:
 
 def unpatch(model: Any) -> None:
     """Gives every module its original methods back. A quantised model has no way back."""
-    if any(isinstance(module, QuantizedLinear) for _, module in named_modules(model)):
+    if any(isinstance(module, QuantizedLinear) for module in named_modules(model).values()):
         raise ValueError(
             "model cannot be unpatched, since quantize_model has discarded its 16-bit weights. "
             "Load it again, or quantise a copy.deepcopy of it to keep both."
         )
-    for _, module in named_modules(model):
+    for module in named_modules(model).values():
         slots.remove(module)
-
-
-def named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(model, nn.Module):
-        yield from model.named_modules()
-        return
-    components = getattr(model, "components", None)
-    if not isinstance(components, Mapping):
-        raise ValueError(f"model must be a module or a pipeline, not {type(model).__name__}")
-    for name, component in components.items():
-        if isinstance(component, nn.Module):
-            yield from component.named_modules(prefix=name)
 
 
 class _Entry:
@@ -93,8 +96,8 @@ class _Entry:
                 self.skipped.append(str(skip))
 
 
-def _entries(model: Any) -> list[_Entry]:
-    return [_Entry(*pair) for pair in named_modules(model) if not is_scripted(pair[1])]
+def _entries(modules: Mapping[str, nn.Module]) -> list[_Entry]:
+    return [_Entry(*pair) for pair in modules.items() if not is_scripted(pair[1])]
 
 
 def _report(entries: list[_Entry]) -> Report:
@@ -102,7 +105,7 @@ def _report(entries: list[_Entry]) -> Report:
     for entry in entries:
         if entry.patched:
             report.patched[entry.name] = "; ".join(dict.fromkeys(entry.patched))
-            report.follow(entry.name, slots.notes(entry.module).fallbacks)
+            report.follow(entry.name, notes(entry.module))
         if entry.skipped:
             reasons = "; ".join(dict.fromkeys(entry.skipped))
             report.skipped[entry.name] = f"{type(entry.module).__name__}: {reasons}"
@@ -125,42 +128,41 @@ def _patch_norm(entry: _Entry, rms_only: bool) -> None:
         if rms_only and norm.formula.options.centered:
             raise Skip("it is a LayerNorm, which patch_rmsnorm leaves alone")
         description = norms.describe(norm, module)
-        slots.install(module, "forward", norms.forward)
+        norms.FORWARD.install(module)
         entry.patched.append(description)
-        for name in norms.unknown_arguments(norm, module):
+        for name in norms.unknown_arguments(norm):
             entry.skipped.append(f"a call that passes `{name}` runs as written")
 
 
-def _patch_channel_norm(entry: _Entry, modules: Mapping[str, nn.Module]) -> None:
+def _patch_channel_norm(entry: _Entry, convolutions: Mapping[str, nn.Module]) -> None:
     if entry.module._modules or not could_be_norm(parameter_shapes(entry.module).values()):
         return
     norm = channel_norm_of(entry.module, while_running=False)
     if not isinstance(norm, Skip):
         entry.skipped.clear()  # Those were the reasons why it is no norm over rows.
-        parts = entry.name.split(".")
-        names = (".".join(parts[:length]) for length in reversed(range(len(parts))))
         with entry.attempt():
-            channel_norms.install(entry.module, (modules[n] for n in names if n in modules))
+            channel_norms.install(entry.module, entry.name, convolutions)
             entry.patched.append(str(norm.formula))
 
 
 def _patch_gates(entry: _Entry) -> None:
-    cls: type = type(entry.module)
-    for name in gates.methods(cls):
-        with entry.attempt(is_expected=True):
+    for name in gates.candidates(type(entry.module)):
+        with entry.attempt():
             gate = gate_of(entry.module, name, while_running=False)
             if isinstance(gate, Skip):
-                raise Skip(f"{name} runs as written, as {gate}")
-            slots.install(entry.module, name, gates.replacement(name))
+                refusal = Skip if gates.GATE_NAME.search(name) else Unrelated
+                raise refusal(f"{name} runs as written, as {gate}")
+            gates.replacement(name).install(entry.module)
             entry.patched.append(str(gate))
 
 
-def _patch_forward(entry: _Entry) -> None:
+def _patch_forward(entry: _Entry, rewriter: Rewriter) -> None:
     with entry.attempt():
-        rewrite = rewritten(type(entry.module).forward, (entry.module,))
+        rewrite = rewriter(type(entry.module).forward, entry.module)
         entry.skipped += rewrite.refusals
         if rewrite.function is not None:
             slots.install(entry.module, "forward", rewrite.function)
+            notes(entry.module).keep_rewrite(rewrite)
             entry.patched += [f"fused {label}" for label in rewrite.labels]
 
 

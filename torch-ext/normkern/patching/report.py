@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from .notes import Notes
+
 
 @dataclass(repr=False)
 class Report:
@@ -15,16 +17,23 @@ class Report:
 
     patched: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    _reasons: dict[str, set[str]] = field(default_factory=dict, compare=False)
+    _notes: dict[str, Notes] = field(default_factory=dict, compare=False)
 
-    def follow(self, name: str, reasons: set[str]) -> None:
-        """`reasons` is the set to which that module's calls will add."""
-        self._reasons[name] = reasons
+    def follow(self, name: str, notes: Notes) -> None:
+        """That module's calls will add to `notes`."""
+        self._notes[name] = notes
+
+    def source(self, name: str) -> str:
+        """The code that was generated for a patched module, with the plans of its calls so far."""
+        if name not in self._notes:
+            raise ValueError(f"name must be one of the report's patched modules, not {name!r}")
+        return self._notes[name].source()
 
     @property
     def fallbacks(self) -> dict[str, str]:
         """The patched modules that have since run something as it is written, and why."""
-        return {name: "; ".join(sorted(why)) for name, why in self._reasons.items() if why}
+        reasons = {name: sorted(notes.fallbacks) for name, notes in self._notes.items()}
+        return {name: "; ".join(why) for name, why in reasons.items() if why}
 
     def __repr__(self) -> str:
         rows = [*_rows("patched", self.patched), *_rows("skipped", self.skipped)]

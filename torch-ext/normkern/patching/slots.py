@@ -5,60 +5,30 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
+from weakref import WeakValueDictionary
 
 from torch import nn
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+from .._plans import guards
 from .._probe.dependencies import is_from_torch
-from .._probe.isolation import Skip, constant_in_traces, is_traced, never_compiled_alone
-from .._probe.standin import Finding, Verdicts
-from .handle import Handle, module_of
+from .._probe.isolation import Skip
+from .._probe.tracers import constant_in_traces, never_compiled_alone, tracer_tests
+from .handle import MARK, UNSHARED, Handle, meant_by, module_of
+from .notes import NOTES, note, notes
 
 Method = Callable[..., Any]
 
 _PREFIX = "_normkern_"  # Of the attributes that a patched module gains.
-# The attribute that holds a patched module's `Notes`. Without it our methods run the stock code,
-# which is how `unpatch` reaches those that another library has wrapped.
-NOTES = "_normkern_active"
-# A function attribute, which `functools.update_wrapper` also copies to such wrappers.
+# A function attribute, which `functools.update_wrapper` also copies to other libraries' wrappers.
 _RUNS = "_normkern_runs"
-
-
-class Notes:
-    """What a patched module learns while it runs. A copy starts afresh."""
-
-    def __init__(self) -> None:
-        self.fallbacks: set[str] = set()
-        self.norm: Any = None  # What a probe last found it to be.
-        self.processors: dict[Any, Method | None] = {}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
-        return Notes()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()
-
-
-def notes(module: nn.Module) -> Notes:
-    found = module.__dict__.get(NOTES)
-    return found if type(found) is Notes else Notes()
-
-
-def note(module: nn.Module, reason: object) -> None:
-    """Tells the report why a call ran as it is written."""
-    notes(module).fallbacks.add(str(reason))
-
-
-def recall(module: nn.Module, verdicts: Verdicts[Finding]) -> Finding | Skip:
-    """The verdict on a patched norm, without a search while the module stays as it was."""
-    own = notes(module)
-    if own.norm is not None and own.norm.standin.stands_for(module):
-        return own.norm
-    found = verdicts(module)
-    own.norm = None if isinstance(found, Skip) else found
-    return found
+# One function serves all the layers of a kind, so that they can share a compiled graph.
+_methods: WeakValueDictionary[tuple[Any, ...], Method] = WeakValueDictionary()
 
 
 def install(module: nn.Module, name: str, replacement: Method) -> None:
@@ -68,15 +38,26 @@ def install(module: nn.Module, name: str, replacement: Method) -> None:
     if not inspect.isfunction(stock):
         raise Skip(f"its {name} is not an ordinary method")
     slot = next((s for s in _slots(module, name) if _is_replaceable(module, stock, *s)), None)
-    if slot is not None:
-        holder, key = slot
-        holder[key] = MethodType(_guarded(cls, name, stock, replacement), Handle(module))
-    elif getattr(state[name], _RUNS, None) is not replacement:
+    if slot is None and not hasattr(state[name], _RUNS):
         raise Skip(f"something else has replaced its {name}")
     state[NOTES] = notes(module)
-    state[NOTES].norm = None
-    for copier in (__getstate__, _replicate_for_data_parallel):
-        state[copier.__name__] = MethodType(copier, Handle(module))
+    handle = _bind_to(module)
+    if slot is not None:
+        key = (id(cls), name, id(stock), id(stock.__code__), id(replacement))
+        method = _methods[key] = _methods.get(key) or _guarded(cls, name, stock, replacement)
+        slot[0][slot[1]] = MethodType(method, handle)
+
+
+def _bind_to(module: nn.Module) -> Handle:
+    """Makes our methods in its `__dict__` its own, if they were another module's."""
+    state = vars(module)
+    handle = getattr(state.get("__getstate__"), "__self__", None)
+    if type(handle) is not Handle or handle.reference() is not module:
+        handle, state[MARK] = Handle(module), object()
+        ours = {key: value.__func__ for key, value in state.items() if _is_ours(value)}
+        ours.update((each.__name__, each) for each in (__getstate__, _replicate_for_data_parallel))
+        state.update((key, MethodType(function, handle)) for key, function in ours.items())
+    return handle
 
 
 def remove(module: nn.Module) -> None:
@@ -114,12 +95,12 @@ def _is_replaceable(module: nn.Module, stock: Method, holder: dict[str, Any], ke
     return key not in holder or _is_ours(holder[key]) or holder[key] == stock.__get__(module)
 
 
-@functools.cache
 def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
-    """One function for all the layers of a kind, so that they can share a compiled graph."""
-    innermost = inspect.unwrap(stock)
-    code = getattr(innermost, "__code__", None)
-    is_torchs = is_from_torch(stock)
+    """It runs in every call, so it makes its tests itself and calls little."""
+    is_unchanged = guards.of_code({stock, inspect.unwrap(stock)})
+    is_torchs, count_references = is_from_torch(stock), sys.getrefcount
+    is_between_graphs, is_jit_tracing, is_transformed = tracer_tests()
+    never_compiled_alone(module_of)
 
     # Dynamo cannot look into the classes that diffusers marks with `allow_in_graph`.
     @constant_in_traces
@@ -130,16 +111,23 @@ def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
     @never_compiled_alone
     @functools.wraps(stock)
     def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        module = module_of(holder)
-        if is_traced():
+        if (
+            is_dynamo_compiling()
+            or is_between_graphs()
+            or is_jit_tracing()
+            or is_transformed()
+            or forward_ad._current_level >= 0
+        ):
+            module: Any = module_of(holder)
             if type(module) is cls and is_current():
                 if is_torchs:
                     return _compiled_alone(stock, module, *args, **kwargs)
                 return stock(module, *args, **kwargs)
-        elif (
-            getattr(type(module), name) is not stock
-            or getattr(innermost, "__code__", None) is not code
-        ):
+            return getattr(type(module), name)(module, *args, **kwargs)
+        module = holder.reference() if type(holder) is Handle else holder
+        if module is None or count_references(module.__dict__.get(MARK)) != UNSHARED:
+            module = meant_by(holder)
+        if getattr(type(module), name) is not stock or not is_unchanged():
             note(module, f"its class's {name} has changed")
         elif NOTES in module.__dict__:
             return replacement(module, *args, **kwargs)
@@ -187,7 +175,5 @@ class _StockState(dict[str, Any]):
 def _replicate_for_data_parallel(holder: Handle) -> nn.Module:
     module = module_of(holder)
     replica = type(module)._replicate_for_data_parallel(module)  # type: ignore[no-untyped-call]
-    for key, value in vars(module).items():
-        if _is_ours(value):
-            vars(replica)[key] = MethodType(value.__func__, Handle(replica))
+    _bind_to(replica)
     return replica

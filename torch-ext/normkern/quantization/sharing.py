@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -23,8 +24,10 @@ class Offers:
     def __init__(self) -> None:
         self._own: dict[int, _Offer] = {}
 
-    def add(self, rows: Tensor, codes: Quantized | None) -> None:
-        """Without `codes`, the first reader makes them."""
+    def add(self, rows: Tensor, codes: Quantized | None) -> Tensor:
+        """Returns the rows for the layers to read. Without `codes`, the first reader makes them."""
+        # Their version tells whether the codes are still those of the rows.
+        rows = _with_version(rows) if rows.is_inference() else rows
         key, offers = id(rows), weakref.ref(self)
 
         def withdraw(_: object) -> None:
@@ -32,6 +35,16 @@ class Offers:
                 alive._own.pop(key, None)
 
         self._own[key] = _standing[key] = _Offer(weakref.ref(rows, withdraw), codes)
+        return rows
+
+
+def _with_version(rows: Tensor) -> Tensor:
+    """The same memory, in a tensor that counts writes, as those of inference mode do not."""
+    with torch.inference_mode(False):
+        counting = torch.empty(0, dtype=rows.dtype, device=rows.device)
+        return counting.set_(
+            rows.untyped_storage(), rows.storage_offset(), rows.shape, rows.stride()
+        )
 
 
 class _Offer:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from ..._plans import guards
 from ..._probe.isolation import Skip
-from ..run.calls import HelperCall
-from ..run.sites import Site
+from ..notes import note
+from ..steps import KINDS, NormCall, Site
+from ..steps.site import Check, Meaning, positional
 from . import source, syntax
-from .forms import Form, form_of, positional
-from .names import Meaning, Names
+from .names import Names, Other
 from .values import NUMBER, UNKNOWN, Reader, Term, Value, Variables, either, unread
 
 _DEEPEST_HELPER = 2
@@ -23,22 +26,38 @@ Parts = dict[ast.expr, list[Term]]
 class Helper(NamedTuple):
     """A call of a method or function whose body the dataflow follows too."""
 
-    site: HelperCall
+    function: FunctionType
+    is_method: bool
     flow: Flow
     parameters: dict[ast.expr, str]  # By the argument that each receives.
 
+    def check(self) -> Check:
+        """Whether a call's callee is still that function, with the same code."""
+        original, is_method = self.function, self.is_method
+        is_unchanged = guards.of_code([original])
+
+        def is_same(owner: nn.Module, callee: Any) -> bool:
+            is_bound = type(callee) is MethodType
+            function = callee.__func__ if is_bound else callee
+            if function is original and is_bound is is_method and is_unchanged():
+                return True
+            note(owner, f"its {original.__name__} has changed")
+            return False
+
+        return is_same
+
 
 class Flow:
-    """Of one function. It only guides the rewrite: what keeps that right is in `editing`."""
+    """Of one function. It only guides the rewrite: what keeps that right is in `statements`."""
 
     def __init__(self, names: Names, arguments: dict[str, Value], depth: int = 0) -> None:
         self.names, self.tree, self._depth = names, source.parse(names.function), depth
         self.terms: list[Term] = []
-        self.forms: dict[ast.AST, Form] = {}
+        self.sites_by_node: dict[ast.AST, Site[Any]] = {}
+        self.callees: dict[ast.AST, Meaning] = {}
         self.helpers: dict[ast.AST, Helper] = {}
         self.processors: dict[ast.AST, Any] = {}  # The rewrite of each one's class.
-        self.assigned: dict[str, set[Term]] = defaultdict(set)
-        self._captured = syntax.captured_names(self.tree)
+        self.captured = syntax.captured_names(self.tree)
         self._variables = Variables()
         for name, value in arguments.items():
             self._assign(name, value)
@@ -49,7 +68,7 @@ class Flow:
         for helper in self.helpers.values():
             yield from helper.flow.all_terms()
 
-    def sites(self) -> set[Site]:
+    def sites(self) -> set[Site[Any]]:
         return {term.site for term in self.all_terms()}
 
     def _block(self, statements: list[ast.stmt]) -> bool:
@@ -91,10 +110,9 @@ class Flow:
         return bool(ends)
 
     def _assign(self, name: str, value: Value) -> None:
-        if name in self._captured:
+        if name in self.captured:
             value = unread(NUMBER if self._variables.read(value) == [NUMBER] else UNKNOWN)
         self._variables[name] = value
-        self.assigned[name].update(value)
 
     def _forget(self, is_reached: bool = True) -> None:
         """Whatever comes next may read any variable."""
@@ -116,43 +134,50 @@ class Flow:
             return either(self._evaluate(node.body), self._evaluate(node.orelse))
         if syntax.only_peeks(node):
             return unread(UNKNOWN)
-        if form := form_of(node, self.names):
-            return unread(self._site(node, form))
+        callee = None
+        if isinstance(node, ast.Call):
+            callee = self.callees[node] = self.names.meaning(node.func)
+        if site := next(filter(None, (kind.spelled(node, callee) for kind in KINDS)), None):
+            return unread(self._site(site))
         parts = self._read_parts(node, reader := Reader())
         if isinstance(node, ast.Call):
-            self._call(node, self.names.meaning(node.func), parts, reader)
+            self._call(node, self.callees[node], parts, reader)
         return unread(NUMBER if self._is_number(node, parts) else UNKNOWN)
 
     def _is_number(self, node: ast.expr, parts: Parts) -> bool:
         if isinstance(node, ast.Attribute) and self.names.path(node) is not None:
-            return self.names.meaning(node).kind == "number"
+            return self.names.meaning(node).kind is Other.NUMBER
         is_operator = isinstance(node, (ast.BinOp, ast.UnaryOp))
         return syntax.is_number(node) or (
             is_operator and all(p == [NUMBER] for p in parts.values())
         )
 
-    def _site(self, node: ast.expr, form: Form) -> Term:
-        reader, parts = Reader({form.site, form.second or form.site}), {}
-        for part in (*form.arguments, *(keyword.value for keyword in form.keywords)):
-            if not (part is form.peeked and isinstance(part, ast.Name)):
-                parts[part] = self._read(part, reader if part in form.operands else None)
-        operands = [parts[part] for part in form.operands]
-        if form.second is not None:
-            self.terms += [Term(form.second, [keys]) for keys in operands[1:]]
+    def _site(self, site: Site[Any]) -> Term:
+        reader, parts = Reader({site, site.second or site}), []
+        for position, part in enumerate(site.parts):
+            is_peeked = position in site.peeked and isinstance(part, ast.Name)
+            is_operand = position in site.operands
+            parts.append([] if is_peeked else self._read(part, reader if is_operand else None))
+        operands = [parts[position] for position in site.operands]
+        site.number()
+        if site.second is not None:
+            self.terms += [Term(site.second, [keys]) for keys in operands[1:]]
             operands = operands[:1] or [[UNKNOWN]]
         if [NUMBER] in operands:
             return NUMBER if all(operand == [NUMBER] for operand in operands) else UNKNOWN
-        self.forms[node] = form
-        self.terms.append(Term(form.site, operands, form.label, form.refusal))
+        self.sites_by_node[site.node] = site
+        self.terms.append(Term(site, operands))
         return self.terms[-1]
 
     def _call(self, node: ast.Call, callee: Meaning, parts: Parts, reader: Reader) -> None:
-        if callee.kind == "processor" and node.args and self.names.path(node.args[0]) == (0,):
+        if callee.kind is Other.PROCESSOR and node.args and self.names.path(node.args[0]) == (0,):
             self.processors[node] = callee.detail
-        elif callee.kind == "holds quantized":
+        elif callee.kind is Other.HOLDS_QUANTIZED:
             for term in {term for terms in parts.values() for term in terms} - {UNKNOWN, NUMBER}:
                 term.site.readers_format = callee.detail
-        elif callee.kind in ("method", "function") and self._is_worth_following(callee, parts):
+        elif callee.kind in (Other.METHOD, Other.FUNCTION) and self._is_worth_following(
+            callee, parts
+        ):
             with suppress(Skip):  # It is then a call like any other.
                 self.helpers[node] = self._helper(node, callee, parts)
                 reader.sites = self.helpers[node].flow.sites()
@@ -160,15 +185,15 @@ class Flow:
     def _is_worth_following(self, callee: Meaning, parts: Parts) -> bool:
         if self._depth == _DEEPEST_HELPER or hasattr(callee.detail, "__wrapped__"):
             return False
-        takes_a_norm = any(term.site.kind == "norm" for terms in parts.values() for term in terms)
+        takes_a_norm = any(
+            type(term.site) is NormCall for terms in parts.values() for term in terms
+        )
         is_in_this_file = callee.detail.__globals__ is self.names.function.__globals__
-        return callee.kind == "method" or is_in_this_file or takes_a_norm
+        return callee.kind is Other.METHOD or is_in_this_file or takes_a_norm
 
     def _helper(self, node: ast.Call, callee: Meaning, parts: Parts) -> Helper:
-        site = HelperCall(callee.detail, is_method=callee.kind == "method")
-        receiver = (
-            [node.func.value] if site.is_method and isinstance(node.func, ast.Attribute) else []
-        )
+        is_method = callee.kind is Other.METHOD
+        receiver = [node.func.value] if is_method and isinstance(node.func, ast.Attribute) else []
         code = callee.detail.__code__
         given = dict(zip(code.co_varnames[: code.co_argcount], receiver + positional(node.args)))
         named = code.co_varnames[
@@ -180,4 +205,5 @@ class Flow:
         paths = {name: path for name, part in given.items() if (path := self.names.path(part))}
         values = {name: unread(*parts.get(part, [UNKNOWN])) for name, part in given.items()}
         flow = Flow(Names(callee.detail, paths, self.names.questions), values, self._depth + 1)
-        return Helper(site, flow, {part: name for name, part in given.items()})
+        parameters = {part: name for name, part in given.items() if name not in flow.captured}
+        return Helper(callee.detail, is_method, flow, parameters)

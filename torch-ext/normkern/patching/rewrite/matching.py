@@ -6,15 +6,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..run.fusion import Fusion, Leaf, Link
-from .patterns import TENSOR_ROLES, Node, Pattern
+from ..fusing.fusion import Fusion, Leaf, Link
+from ..rules.rule import Layout
+from ..steps import Cast
+from .patterns import Pattern, Symbol
 from .values import Term
+
+# Wan has two in a row. Each that is optional doubles the ways in which a pattern can match.
+_MOST_CASTS = 3
 
 
 class Tree(NamedTuple):
-    """A node of the pattern, and its term. That is None for a tensor, or a cast on the way."""
+    """A symbol of the pattern, and its term. That is None for a tensor, or a cast on the way."""
 
-    node: Node
+    symbol: Symbol
     term: Term | None
     operands: tuple[Tree, ...] = ()
 
@@ -31,17 +36,17 @@ def matches(pattern: Pattern, last: Term) -> Iterator[Match]:
             yield match
 
 
-def _trees(node: Node, terms: Sequence[Term]) -> Iterator[Tree]:
-    if node.kind in TENSOR_ROLES:
-        yield Tree(node, None)
+def _trees(symbol: Symbol, terms: Sequence[Term], casts: int = 0) -> Iterator[Tree]:
+    if isinstance(symbol.kind, Layout):
+        yield Tree(symbol, None)
     for term in terms:
-        if term.site.kind == "cast":
-            yield from (Tree(node, term, (tree,)) for tree in _trees(node, term.operands[0]))
-        elif term.site.kind == node.kind:
-            commutes = node.kind in ("add", "mul")
-            for order in (node.operands, node.operands[::-1])[: 1 + commutes]:
+        if type(term.site) is Cast and casts < _MOST_CASTS:
+            inside = _trees(symbol, term.operands[0], casts + 1)
+            yield from (Tree(symbol, term, (tree,)) for tree in inside)
+        elif type(term.site) is symbol.kind:
+            for order in (symbol.operands, symbol.operands[::-1])[: 1 + term.site.commutes]:
                 for operands in itertools.product(*map(_trees, order, term.operands)):
-                    yield Tree(node, term, operands)
+                    yield Tree(symbol, term, operands)
 
 
 def _flatten(pattern: Pattern, root: Tree) -> Match | None:
@@ -51,21 +56,22 @@ def _flatten(pattern: Pattern, root: Tree) -> Match | None:
     labels: dict[str, str] = {}
 
     def add(tree: Tree, parent: int, position: int) -> bool:
-        node, term, index = tree.node, tree.term, len(terms)
+        symbol, term, index = tree.symbol, tree.term, len(terms)
         if term is None:
-            fusion.leaves.append(Leaf(parent, position, str(node.name), node.kind))
+            assert isinstance(symbol.kind, Layout)
+            fusion.leaves.append(Leaf(parent, position, str(symbol.name), symbol.kind))
             return True
-        if term.site.kind == "cast":
+        if type(term.site) is Cast:
             if pattern.rule.is_exact:  # It has no probe, which would see what the cast does.
                 return False
-        elif node.name is not None:
-            fusion.roles.append((node.name, index))
-            labels.update({node.name: term.label} if term.label else {})
+        elif symbol.name is not None:
+            fusion.roles.append((symbol.name, index))
+            labels.update({symbol.name: term.site.label} if term.site.label else {})
         terms.append(term)
         if index > 0:
             fusion.links.append(Link(parent, position, term.site))
             if term.is_shared_by(terms[parent].site):
-                if node != pattern.kept or fusion.kept is not None:
+                if symbol != pattern.kept or fusion.kept is not None:
                     return False
                 fusion.kept, fusion.kept_escapes = index, term.escapes
         return all(add(operand, index, i) for i, operand in enumerate(tree.operands))

@@ -1,53 +1,57 @@
 """What the names in a forward stand for, when `patch` looks.
 
-Sites check that again in every call, so a wrong answer here can only cost a fusion.
+Guards check that again in every call, so a wrong answer here can only cost a fusion.
 """
 
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
-import re
-from collections.abc import Mapping
-from types import FunctionType, MethodType, ModuleType
-from typing import Any, Callable, NamedTuple
+from collections.abc import Container, Mapping
+from enum import Enum, auto
+from types import CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from typing import Any, Callable
 
 from torch import nn
 
-from ..._probe.activations import activation_of
 from ..._probe.dependencies import ABSENT, is_from_torch
-from ..._probe.isolation import Skip, Unrelated
-from ..._probe.norms import norm_of
 from ..._probe.standin import attribute
 from ...quantization.linear import QuantizedLinear
-from .. import channel_norms, slots
-from ..run.sites import JoinCall
+from ..fusing.effects import READING_MODULES, is_harmless
+from ..steps import KINDS, NormCall, RotationCall
+from ..steps.site import Meaning
 
 # The position of one of the function's first arguments, and the attributes that lead on from it.
 Path = tuple[Any, ...]
 
-# Names choose what is worth a probe, and what a reader would look for in the report.
-ROTARY_NAME = re.compile(r"apply\w*(rot|rope)|(rope|rotary)_apply", re.IGNORECASE)
-_ACTIVATION_NAME = re.compile(r"(^|_)act|elu|silu|swish|nonlinearity")
 
+class Other(Enum):
+    """The kinds of `Meaning` that are no step."""
 
-class Meaning(NamedTuple):
-    """`kind` is that of a site, or "number", "method", "function", "holds quantized" or "other"."""
-
-    kind: str
-    detail: Any = None
-    refusal: str | None = None
-
-
-OTHER = Meaning("other")
+    NUMBER = auto()
+    LINEAR = auto()
+    HARMLESS = auto()  # A call of it would change nothing.
+    HOLDS_QUANTIZED = auto()
+    METHOD = auto()
+    FUNCTION = auto()
+    PROCESSOR = auto()
+    UNKNOWN = auto()  # Only a call will show what it is.
+    ANYTHING = auto()
 
 
 class Questions:
     """What a rewrite has asked about its roots. It suits any others that give the same answers."""
 
-    def __init__(self, roots: tuple[Any, ...], of_processor: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self,
+        roots: tuple[Any, ...],
+        of_processor: Callable[[Any, Any], Any],
+        skipped: Container[nn.Module],
+    ) -> None:
         self.roots: tuple[Any, ...] = roots
         self._of_processor = of_processor
+        self._skipped = skipped
         self._answers: dict[Path, Meaning] = {}
 
     def ask(self, path: Path) -> Meaning:
@@ -63,12 +67,16 @@ class Questions:
 
     def _answer(self, roots: tuple[Any, ...], path: Path) -> Meaning:
         if not path:
-            return Meaning("other", any(map(_is_norm, roots[-1].modules())))
+            return Meaning(
+                Other.ANYTHING, any(NormCall.meaning(m, "") for m in roots[-1].modules())
+            )
         value = roots[path[0]]
         for name in path[1:]:
             value = _attribute(value, name)
         if len(roots) == 1 and len(path) == 2 and is_processor(value):
-            return Meaning("processor", self._of_processor(value, roots[0]))
+            return Meaning(Other.PROCESSOR, self._of_processor(value, roots[0]))
+        if isinstance(value, nn.Module) and value in self._skipped:
+            return Meaning(Other.ANYTHING)
         return _meaning(value, str(path[-1]))
 
 
@@ -88,15 +96,28 @@ class Names:
         path = self.path(node)
         if path is not None:
             return self.questions.ask(path)
-        return _meaning(self._global(node), getattr(node, "id", getattr(node, "attr", "")))
+        name = getattr(node, "id", getattr(node, "attr", ""))
+        inner = self._inner_function(name) if isinstance(node, ast.Name) else None
+        if inner is not None:  # Each call makes it anew, so only a rotary function is followed.
+            return RotationCall.meaning(inner, name) or Meaning(Other.ANYTHING)
+        return _meaning(self._global(node), name)
+
+    def _inner_function(self, name: str) -> FunctionType | None:
+        """One that the function defines, unless that reads its other variables."""
+        codes = (c for c in self.function.__code__.co_consts if isinstance(c, CodeType))
+        code = next((c for c in codes if c.co_name == name and not c.co_freevars), None)
+        return code and FunctionType(code, self.function.__globals__)
 
     def _global(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
             holder = self._global(node.value)
             return _attribute(holder, node.attr) if isinstance(holder, ModuleType) else ABSENT
-        if isinstance(node, ast.Name) and node.id not in self.function.__code__.co_varnames:
-            return self.function.__globals__.get(node.id, ABSENT)
-        return ABSENT
+        if not isinstance(node, ast.Name):
+            return ABSENT
+        code, namespace = self.function.__code__, self.function.__globals__
+        if node.id in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            return ABSENT
+        return namespace.get(node.id, vars(builtins).get(node.id, ABSENT))
 
 
 def is_processor(value: Any) -> bool:
@@ -116,43 +137,22 @@ def _attribute(holder: Any, name: str) -> Any:
     return MethodType(value, holder) if is_method else value
 
 
-def _is_norm(value: Any) -> bool:
-    if not isinstance(value, nn.Module) or slots.NOTES not in value.__dict__:
-        return False
-    is_leaf = not any(child._parameters or child._modules for child in value.children())
-    return is_leaf and not isinstance(norm_of(value, while_running=False), Skip)
-
-
 def _meaning(value: Any, name: str) -> Meaning:
     if type(value) in (int, float, bool):
-        return Meaning("number")
+        return Meaning(Other.NUMBER)
     if type(value) is nn.Linear:
-        return Meaning("linear")
-    if type(value) is QuantizedLinear:
-        return Meaning("quantized", value.input_format)
-    if isinstance(value, nn.Module):
+        return Meaning(Other.LINEAR)
+    if isinstance(value, nn.Module) and type(value) is not QuantizedLinear:
         inside = (each for each in value.modules() if type(each) is QuantizedLinear)
         if layer := next(inside, None):
-            return Meaning("holds quantized", layer.input_format)
-    if _is_norm(value):
-        return Meaning("norm")
-    if isinstance(value, nn.Module) and slots.runs(value, channel_norms.forward):
-        return Meaning("channelnorm")
-    if ROTARY_NAME.search(name):
-        is_method = isinstance(value, MethodType)
-        return Meaning("rotation", None, "its rotary function is a method" if is_method else None)
-    if any(value is callee for callee in JoinCall.CALLEES):
-        return Meaning("join")
-    is_named_so = bool(_ACTIVATION_NAME.search(name))
-    is_bare_leaf = isinstance(value, nn.Module) and not (value._modules or value._parameters)
-    is_function = inspect.isroutine(value) and (is_named_so or type(value) is not MethodType)
-    if is_bare_leaf or is_function:
-        activation = activation_of(value)
-        if not isinstance(activation, Skip):
-            return Meaning("activation", activation.name)
-        if (is_bare_leaf and is_named_so) or not isinstance(activation, Unrelated):
-            return Meaning("activation", "activation", str(activation))
+            return Meaning(Other.HOLDS_QUANTIZED, layer.input_format)
+    if meaning := next(filter(None, (kind.meaning(value, name) for kind in KINDS)), None):
+        return meaning
+    if value is ABSENT or type(value) is MethodDescriptorType:
+        return Meaning(Other.UNKNOWN)
+    if type(value) in READING_MODULES or is_harmless(value):
+        return Meaning(Other.HARMLESS)
     function = value.__func__ if type(value) is MethodType else value
     if inspect.isfunction(function) and not is_from_torch(function):
-        return Meaning("function" if function is value else "method", function)
-    return OTHER
+        return Meaning(Other.FUNCTION if function is value else Other.METHOD, function)
+    return Meaning(Other.ANYTHING)

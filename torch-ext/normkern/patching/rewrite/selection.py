@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
-from ..run.sites import QuantizedLinearCall, Site
+from ..._probe.isolation import Skip
+from ..fusing.fusion import Fusion
+from ..steps import QuantizedCall, Site
 from .dataflow import Flow
 from .matching import Match, matches
 from .patterns import patterns
 from .values import Term
 
+_MOST_MATCHES = 4096
+
 
 class Selection:
     def __init__(self, flow: Flow) -> None:
-        self.used: set[Site] = set()
+        self.used: set[Site[Any]] = set()
+        self.fusions: dict[Site[Any], list[Fusion]] = {}  # Those that end there, the largest first.
         self.refusals: list[str] = []
         self._flow = flow
         self._matches: list[Match] = []
         # A rotation is worth a kernel even with nothing beside it.
         self._rotations: list[Term] = []
-        readers = [(t.site, t) for t in flow.all_terms() if isinstance(t.site, QuantizedLinearCall)]
+        readers = [(t.site, t) for t in flow.all_terms() if isinstance(t.site, QuantizedCall)]
         fed = [(site, x) for site, term in readers for x in term.operands[0] if x.operands]
         for site, term in fed:
             term.site.readers_format = site.format
         for term in flow.all_terms():
-            found = [match for pattern in patterns() for match in matches(pattern, term)]
+            every = (match for pattern in patterns() for match in matches(pattern, term))
+            found = list(islice(every, _MOST_MATCHES))
+            if len(found) + len(self._matches) >= _MOST_MATCHES:
+                raise Skip(f"its code has over {_MOST_MATCHES} ways to fuse its steps")
             for match in sorted(found, key=_largest_first):
                 self._consider(match)
-            if getattr(term.site, "second", None) and self._accepts([term]):
+            if term.site.second and self._accepts([term]):
                 self._rotations.append(term)
         for site, term in fed:
-            if term.site.fusions and not term.is_shared_by(site):
+            if term.site in self.fusions and not term.is_shared_by(site):
                 term.site.is_deferred = True
-                site.reads_alone.add(term.site)
 
     def labels(self) -> Iterator[str]:
         """Of the largest fusion that each step is in."""
@@ -47,17 +56,16 @@ class Selection:
     def _consider(self, match: Match) -> None:
         if match.fusion.rule.is_for_codes and match.terms[0].site.readers_format is None:
             return
-        # Plain arithmetic is everywhere, and seldom on rows of activations where there is no norm.
-        has_a_call = any(term.site.kind in ("norm", "activation") for term in match.terms)
-        if (has_a_call or self._flow.names.questions.has_norm()) and self._accepts(match.terms):
+        is_telling = any(term.site.is_telling for term in match.terms)
+        if (is_telling or self._flow.names.questions.has_norm()) and self._accepts(match.terms):
             last, *absorbed = match.terms
             self._matches.append(match)
-            last.site.fusions.append(match.fusion)
+            self.fusions.setdefault(last.site, []).append(match.fusion)
             for term in absorbed:
                 term.site.is_deferred = True
 
     def _accepts(self, terms: list[Term]) -> bool:
-        refusals = [term.refusal for term in terms if term.refusal]
+        refusals = [term.site.refusal for term in terms if term.site.refusal]
         self.refusals += refusals
         self.used.update(() if refusals else (term.site for term in terms))
         return not refusals

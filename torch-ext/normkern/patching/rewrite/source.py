@@ -8,17 +8,23 @@ import bisect
 import dis
 import functools
 import inspect
+import tokenize
 from collections.abc import Iterable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
-from ..._probe.isolation import Skip, is_compiled
+from ..._probe.isolation import Skip
+from ..._probe.tracers import is_compiled
 
 # Python picks among these by what the rest of the file imports, to the same effect.
 _PADDING = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
 _SYNONYMS = {"LOAD_METHOD": "LOAD_ATTR", "CALL_METHOD": "CALL_FUNCTION"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READS_ITS_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+_READS_ITS_FRAME |= {"breakpoint", "set_trace"}
+# The rewriter follows the syntax tree by recursion, and its time grows with the size of the tree.
+_DEEPEST, _LARGEST = 80, 20_000
+_TOO_LARGE = f"its {{}} is nested over {_DEEPEST} deep, or has over {_LARGEST} nodes of syntax"
 
 
 def parse(function: FunctionType) -> ast.FunctionDef:
@@ -38,6 +44,17 @@ def build(
     cells.update((name, CellType(helper)) for name, helper in helpers.items())
     code = _compile(tree, original.__code__, cells)
     return _copy(original, code, [cells[name] for name in code.co_freevars])
+
+
+def expression_function(
+    expression: ast.expr, parameters: Iterable[str], like: FunctionType
+) -> FunctionType:
+    """A traceback shows it under the name of `like`, and at the expression's own line."""
+    tree = cast(ast.FunctionDef, ast.parse(f"def f({', '.join(parameters)}): pass").body[0])
+    tree.name, tree.body = like.__code__.co_name, [ast.Return(expression)]
+    for node in (tree, *tree.args.args, *tree.body):
+        ast.copy_location(node, expression)
+    return FunctionType(_compile(tree, like.__code__, ()), like.__globals__)
 
 
 def layers(function: Any) -> list[Any]:
@@ -79,12 +96,25 @@ def _checked_source(code: CodeType, _filename: str) -> tuple[list[str], int] | s
         return "its {} is a generator, or inspects its own variables"
     try:
         lines = inspect.getsourcelines(code)
-        compiled = _compile(_parse(*lines), code, code.co_freevars)
-    except (OSError, SyntaxError, StopIteration):
+        tree = _parse(*lines)
+        if _is_too_large(tree):
+            return _TOO_LARGE
+        compiled = _compile(tree, code, code.co_freevars)
+    except RecursionError:
+        return _TOO_LARGE
+    except (OSError, SyntaxError, StopIteration, ValueError, tokenize.TokenError):
         return "the source of its {} is not available"
     if _instructions(compiled) != _instructions(code):
         return "the source of its {} is not the code that runs"
     return lines
+
+
+def _is_too_large(tree: ast.AST) -> bool:
+    level, size = [tree], 0
+    for _ in range(_DEEPEST):
+        size += len(level)
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    return bool(level) or size > _LARGEST
 
 
 def _parse(lines: list[str], first: int) -> ast.FunctionDef:

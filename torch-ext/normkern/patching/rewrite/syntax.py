@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, *COMPREHENSIONS)
@@ -56,6 +57,10 @@ def stored_names(node: ast.stmt) -> list[str]:
     return [name.id for name in ast.walk(node) if _is_stored_name(name)]  # type: ignore[attr-defined]
 
 
+def deleted_names(node: ast.stmt) -> list[str]:
+    return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Del]
+
+
 def _is_stored_name(node: ast.AST) -> bool:
     return isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
 
@@ -86,14 +91,94 @@ def writes(node: ast.stmt) -> bool:
 
 
 def only_peeks(node: ast.AST) -> bool:
-    """Whether it asks of a variable only what a step knows before it has a value."""
-    if isinstance(node, ast.Attribute):
-        is_load = isinstance(node.ctx, ast.Load) and isinstance(node.value, ast.Name)
-        return is_load and node.attr in ("dtype", "device")
+    """Whether it asks of a variable only what is known of a step before it has a value."""
+    return is_none_test(node) or (
+        isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Load)
+        and isinstance(node.value, ast.Name)
+        and node.attr in ("dtype", "device")
+    )
+
+
+def is_none_test(node: ast.AST) -> bool:
     if isinstance(node, ast.Compare) and isinstance(node.left, ast.Name) and len(node.ops) == 1:
         is_none = getattr(node.comparators[0], "value", ...) is None
         return is_none and isinstance(node.ops[0], (ast.Is, ast.IsNot))
     return False
+
+
+def running_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """All of the tree, but for the bodies of the functions that it defines."""
+    waiting = [node]
+    while waiting:
+        yield (node := waiting.pop())
+        body = node.body if isinstance(node, (ast.FunctionDef, ast.Lambda)) else []
+        later = body if isinstance(body, list) else [body]
+        waiting += reversed([child for child in ast.iter_child_nodes(node) if child not in later])
+
+
+def loaded_names(node: ast.AST) -> list[str]:
+    """Once for each mention. Deleting or incrementing a variable needs its value too."""
+    names = []
+    for inside in running_nodes(node):
+        if isinstance(inside, ast.AugAssign) and isinstance(inside.target, ast.Name):
+            names.append(inside.target.id)
+        elif isinstance(inside, ast.Name) and not isinstance(inside.ctx, ast.Store):
+            names.append(inside.id)
+    return names
+
+
+def evaluated_parts(node: ast.AST) -> list[ast.expr]:
+    """The expressions directly inside an expression, in the order of their evaluation."""
+    children: Any = ast.iter_child_nodes(node)
+    if isinstance(node, ast.Dict):
+        children = (part for pair in zip(node.keys, node.values) for part in pair)
+    parts: list[ast.expr] = []
+    for child in children:
+        items = child.elts if isinstance(child, ast.Tuple) else [child]
+        if isinstance(child, ast.keyword) or any(isinstance(item, ast.Slice) for item in items):
+            parts += evaluated_parts(child)  # It has no value of its own.
+        elif isinstance(child, ast.expr) and not _is_stored_name(child):
+            parts.append(child)
+    return parts
+
+
+def evaluated_first(node: ast.stmt, captured: set[str]) -> ast.expr | None:
+    """The expression that a simple statement evaluates before anything else, if there is one."""
+    if isinstance(node, ast.AugAssign):
+        is_local = isinstance(node.target, ast.Name) and node.target.id not in captured
+        return node.value if is_local else None
+    return node.test if isinstance(node, ast.Assert) else getattr(node, "value", None)
+
+
+def hint(node: ast.AST) -> str:
+    """A word for the variable that holds its value."""
+    if isinstance(node, ast.Call):
+        return f"of_{hint(node.func)}"
+    word = getattr(node, "attr", None) or getattr(node, "id", None)
+    return word or type(getattr(node, "op", node)).__name__.lower()
+
+
+def negated(test: ast.expr) -> ast.expr:
+    if isinstance(test, ast.Compare) and [type(op) for op in test.ops] == [ast.Is]:
+        return ast.Compare(test.left, [ast.IsNot()], test.comparators)
+    return ast.UnaryOp(ast.Not(), test)
+
+
+def is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def replaced(node: Any, replacements: Mapping[Any, ast.expr]) -> Any:
+    """A copy of the tree, in which those nodes have been replaced."""
+    if isinstance(node, list):
+        return [replaced(item, replacements) for item in node]
+    if not isinstance(node, ast.AST):
+        return node
+    if node in replacements:
+        return replacements[node]
+    fields = {name: replaced(value, replacements) for name, value in ast.iter_fields(node)}
+    return ast.copy_location(type(node)(**fields), node)
 
 
 def is_number(node: ast.expr) -> bool:

@@ -2,41 +2,46 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from ..run.sites import Site
+from ..steps import Cast, Site
+
+# Of the casts that a variable may hold after an `if`, only the latest are followed.
+_MOST_CASTS = 3
 
 
 @dataclass(eq=False)
 class Reader:
     """An expression that reads a value, and the sites to which it may hand that value."""
 
-    sites: set[Site] = field(default_factory=set)
+    sites: set[Site[Any]] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class Term:
     """The result of a site. Each operand lists the terms that it can be, on one path or another."""
 
-    site: Site
+    site: Site[Any]
     operands: Sequence[Sequence[Term]] = ()
-    label: str | None = None
-    refusal: str | None = None
     escapes: bool = False  # Something reads it that is not a site.
     sharers: set[Reader] = field(default_factory=set)  # Those that are not its only reader.
 
-    def is_shared_by(self, site: Site) -> bool:
+    def is_shared_by(self, site: Site[Any]) -> bool:
         return any(site in reader.sites for reader in self.sharers)
 
     def let_escape(self) -> None:
+        if self.escapes:
+            return
         self.escapes = True
         # A cast to the dtype that a tensor has returns that very tensor.
-        for operand in self.operands[0] if self.site.kind == "cast" else ():
+        for operand in self.operands[0] if type(self.site) is Cast else ():
             operand.let_escape()
 
 
-UNKNOWN, NUMBER = Term(Site()), Term(Site())
+UNKNOWN, NUMBER = (Term(Site(ast.Constant(None), (), ())) for _ in range(2))
 # The terms that an expression can be, and for each the readers that it may have had so far.
 Value = dict[Term, frozenset[Reader]]
 
@@ -50,6 +55,10 @@ def either(*values: Value) -> Value:
     for value in values:
         for term, readers in value.items():
             result[term] = result.get(term, readers) | readers
+    casts = sorted((t for t in result if type(t.site) is Cast), key=lambda t: t.site.order)
+    for term in casts[:-_MOST_CASTS]:
+        del result[term]
+        term.let_escape()
     return result
 
 

@@ -7,16 +7,16 @@ import torch
 from ..._probe.isolation import needs_gradient
 from ...ops.groupnorm.channels import channel_rmsnorm
 from ...ops.groupnorm.options import SILU, STEPWISE
-from .roles import Activation, ChannelNorm, Norm, Planes, Transpose
-from .rule import Results, Rule
+from ..steps import ActivationCall, ChannelNormCall, NormCall, Transpose
+from .rule import Results, Rule, step, tensor
 
 
 class ActivatedNorm(Rule):
     is_exact = True
 
-    activation: Activation
-    norm: ChannelNorm
-    x: Planes
+    activation = step(ActivationCall)
+    norm = step(ChannelNormCall)
+    x = tensor()
 
     def pattern(self) -> Results:
         return self.activation(self.norm(self.x))
@@ -30,10 +30,10 @@ class ActivatedView(Rule):
 
     is_exact = True
 
-    activation: Activation
-    transpose: Transpose
-    norm: Norm
-    x: Planes
+    activation = step(ActivationCall)
+    transpose = step(Transpose)
+    norm = step(NormCall)
+    x = tensor()
 
     def pattern(self) -> Results:
         return self.activation(self.transpose(self.norm(self.x)))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 
 from ...quantized import Quantized
-from .roles import Factor, Norm, Rows
-from .rule import Codes, Results, Rule
+from ..steps import NormCall
+from ..steps.norm_calls import Codes
+from .rule import Results, Rule, factor, optional, rows, step
 
 
 class AddThenNorm(Rule):
-    norm: Norm
-    residual: Rows
-    x: Rows
-    gate: Factor | None = None
+    norm = step(NormCall)
+    residual = rows()
+    x = rows()
+    gate = optional(factor())
 
     def pattern(self) -> Results:
         total = self.residual + (self.x if self.gate is None else self.x * self.gate)

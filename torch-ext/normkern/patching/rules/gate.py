@@ -6,14 +6,15 @@ import torch
 
 from ...ops.activation.operators import act_and_mul, producer
 from ...quantized import Quantized
-from .roles import Activation, Rows
-from .rule import Codes, Results, Rule
+from ..steps import ActivationCall
+from ..steps.norm_calls import Codes
+from .rule import Results, Rule, rows, step
 
 
 class Gate(Rule):
-    activation: Activation
-    gate: Rows
-    up: Rows
+    activation = step(ActivationCall)
+    gate = rows()
+    up = rows()
 
     def pattern(self) -> Results:
         return self.activation(self.gate) * self.up

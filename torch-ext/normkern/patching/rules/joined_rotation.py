@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from ..._probe.isolation import needs_gradient
-from .roles import Heads, Join, Norm, Rotation
-from .rule import Results, Rule
+from ..steps import JoinCall, NormCall, RotationCall
+from ..steps.rotation import Rotate
+from .rule import Results, Rule, step, tensor
 
 
 class _TwoStreams(Rule):
     is_exact = True
 
-    cat: Join
-    norm: Norm
-    x: Heads
-    other_norm: Norm
-    y: Heads
+    cat = step(JoinCall)
+    norm = step(NormCall)
+    x = tensor()
+    other_norm = step(NormCall)
+    y = tensor()
 
-    def fill(self, out: Tensor | None, rotations: tuple[Rotation, Rotation]) -> Tensor | None:
+    def fill(self, out: Tensor | None, rotations: tuple[Rotate, Rotate]) -> Tensor | None:
         streams = list(zip((self.x, self.y), (self.norm, self.other_norm), rotations))
         if out is None or not all(rotate.can_follow(norm) for _, norm, rotate in streams):
             return None
@@ -40,7 +41,7 @@ class _TwoStreams(Rule):
 
 
 class JoinThenRotation(_TwoStreams):
-    rotate: Rotation
+    rotate = step(RotationCall)
 
     def pattern(self) -> Results:
         return self.rotate(self.cat(self.norm(self.x), self.other_norm(self.y)))
@@ -53,8 +54,8 @@ class JoinThenRotation(_TwoStreams):
 
 
 class RotationThenJoin(_TwoStreams):
-    rotate: Rotation
-    other_rotate: Rotation
+    rotate = step(RotationCall)
+    other_rotate = step(RotationCall)
 
     def pattern(self) -> Results:
         return self.cat(self.rotate(self.norm(self.x)), self.other_rotate(self.other_norm(self.y)))

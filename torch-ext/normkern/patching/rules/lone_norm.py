@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 
 from ...quantized import Quantized
-from .roles import Norm, Rows
-from .rule import Codes, Results, Rule
+from ..steps import NormCall
+from ..steps.norm_calls import Codes
+from .rule import Results, Rule, rows, step
 
 
 class LoneNorm(Rule):
     is_for_codes = True
 
-    norm: Norm
-    x: Rows
+    norm = step(NormCall)
+    x = rows()
 
     def pattern(self) -> Results:
         return self.norm(self.x)

@@ -6,18 +6,19 @@ import torch
 
 from ...ops.modulation.fused import modulated_norm
 from ...quantized import Quantized
-from .roles import Factor, Norm, One, Rows, kept_apart
-from .rule import Codes, Results, Rule
+from ..steps import NormCall, PlusOne
+from ..steps.norm_calls import Codes
+from .rule import Results, Rule, factor, kept_apart, optional, rows, step
 
 
 class ModulatedNorm(Rule):
-    norm: Norm
-    x: Rows
-    scale: Factor
-    one: One | None = None
-    shift: Factor | None = None
-    residual: Rows | None = None
-    gate: Factor | None = None
+    norm = step(NormCall)
+    x = rows()
+    scale = factor()
+    one = optional(step(PlusOne))
+    shift = optional(factor())
+    residual = optional(rows())
+    gate = optional(factor())
 
     def pattern(self) -> Results:
         total = self.x

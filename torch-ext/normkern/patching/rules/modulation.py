@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 
 from ...ops.modulation.operators import modulate
-from .roles import Factor, One, Rows, kept_apart
-from .rule import Results, Rule
+from ..steps import PlusOne
+from .rule import Results, Rule, factor, kept_apart, optional, rows, step
 
 
 class Modulation(Rule):
-    x: Rows
-    one: One
-    scale: Factor
-    shift: Factor | None = None
+    x = rows()
+    one = step(PlusOne)
+    scale = factor()
+    shift = optional(factor())
 
     def pattern(self) -> Results:
         y = self.x * (self.one + self.scale)

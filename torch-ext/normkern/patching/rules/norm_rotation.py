@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import torch
 
-from .roles import Heads, Norm, Rotation, Split, Transpose
-from .rule import Results, Rule
+from ..steps import NormCall, RotationCall, Split, Transpose
+from .rule import Results, Rule, optional, step, tensor
 
 
 class NormThenRotation(Rule):
     is_exact = True
 
-    norm: Norm
-    x: Heads
-    rotate: Rotation
-    split: Split | None = None
-    transpose: Transpose | None = None
+    norm = step(NormCall)
+    x = tensor()
+    rotate = step(RotationCall)
+    split = optional(step(Split))
+    transpose = optional(step(Transpose))
 
     def pattern(self) -> Results:
         y = self.norm(self.x)

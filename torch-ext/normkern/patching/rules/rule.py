@@ -2,29 +2,64 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, NamedTuple, Optional, Union
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, Optional, TypeVar, Union, cast
 
 import torch
 from torch import Tensor
 
-from ...formats import Format
 from ...quantized import Quantized
+from ..steps.norm_calls import Codes
+from ..steps.site import Role, Site
 
 Results = Union[Tensor, tuple[Tensor, Optional[Tensor]]]
+Value = TypeVar("Value")
 
 
-class Codes(NamedTuple):
-    """What the quantised layers that read a result ask for."""
+class Layout(Enum):
+    """What a pattern asks of a tensor."""
 
-    format: Format
-    keeps_rows: bool  # Something else may read it too.
+    ROWS = auto()  # All of a pattern's have one shape, with dimensions in their order in memory.
+    FACTOR = auto()  # It has their width, and broadcasts over them.
+    ANY = auto()
+
+
+class Variable(NamedTuple):
+    kind: Layout | type[Site[Any]]
+    is_optional: bool = False
+
+
+def rows() -> Tensor:
+    return cast(Tensor, Variable(Layout.ROWS))
+
+
+def factor() -> Tensor:
+    return cast(Tensor, Variable(Layout.FACTOR))
+
+
+def tensor() -> Tensor:
+    return cast(Tensor, Variable(Layout.ANY))
+
+
+def step(kind: type[Site[Role]]) -> Role:
+    """The pattern calls it. In `kernel` it holds what that kind of step knows about itself."""
+    return cast(Role, Variable(kind))
+
+
+def optional(variable: Value) -> Value | None:
+    return cast(Value, cast(Variable, variable)._replace(is_optional=True))
+
+
+def kept_apart(factor: Any) -> Any:
+    """For what a kernel saves for autograd and the model did not, and so may overwrite."""
+    return factor.clone() if factor is not None and torch.is_grad_enabled() else factor
 
 
 class Rule:
     """A pattern in plain PyTorch, and the kernel that can take its place.
 
-    A subclass declares the pattern's variables, each annotated with one of the `roles`. One that
-    defaults to None may be absent. An instance holds their values in one call.
+    A subclass declares the pattern's variables with the functions above. An instance holds their
+    values in one call.
 
     The engine finds the pattern in a model's source: across statements, branches, helper functions
     and casts, and with `+` and `*` in either order. It guards against hooks, subclasses, tracers
@@ -36,6 +71,11 @@ class Rule:
     # It is of use only where quantised layers read its result.
     is_for_codes: ClassVar[bool] = False
 
+    @classmethod
+    def variables(cls) -> dict[str, Variable]:
+        members = (pair for base in cls.__mro__ for pair in vars(base).items())
+        return {name: value for name, value in members if type(value) is Variable}
+
     def pattern(self) -> Results:
         """The result, and beside it a value on the way that the model may go on using."""
         raise NotImplementedError
@@ -43,7 +83,9 @@ class Rule:
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results | None:
         """The same, with a result of `dtype`. None or a `ValueError` declines the call.
 
-        The engine tries both values of `stepwise`, and keeps the one that rounds as the model does.
+        It runs once for each mix of shapes, strides and dtypes, and may decide by those. Later
+        calls repeat only the operators that it called. The engine tries both values of `stepwise`,
+        and keeps the one that rounds as the model does.
         """
         raise NotImplementedError
 

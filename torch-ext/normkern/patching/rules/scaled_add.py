@@ -5,14 +5,13 @@ from __future__ import annotations
 import torch
 
 from ...ops.modulation.operators import scaled_add
-from .roles import Factor, Rows
-from .rule import Results, Rule
+from .rule import Results, Rule, factor, rows
 
 
 class ScaledAdd(Rule):
-    residual: Rows
-    x: Rows
-    gate: Factor
+    residual = rows()
+    x = rows()
+    gate = factor()
 
     def pattern(self) -> Results:
         return self.residual + self.x * self.gate

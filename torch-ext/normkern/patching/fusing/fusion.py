@@ -1,31 +1,29 @@
-"""One place where a rule's pattern was found, and the guards and the check that it runs under."""
+"""One place where a rule's pattern was found, and the check that its kernel runs under."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._dispatch.checks import PLAIN_TENSORS
-from ..._probe.isolation import (
-    MaybeDtype,
-    autocast_dtype,
-    autocast_to,
-    can_probe,
-    isolated,
-    needs_gradient,
+from ..._probe.activations import Activation
+from ..._probe.isolation import MaybeDtype, autocast_dtype, autocast_to, can_probe, isolated
+from ..._probe.samples import (
+    ENOUGH,
+    Sampler,
+    agreement,
+    is_addressable,
+    is_row_major,
+    leading_sizes,
 )
-from ..._probe.samples import ENOUGH, Sampler, agreement, is_row_major, leading_sizes
-from ...quantized import Quantized
-from ..rules.roles import Activation, Norm
-from ..rules.rule import Codes, Rule
-from .frame import Frame, Step
+from ..rules.rule import Layout, Rule
+from ..steps.norm_calls import Norm
+from ..steps.site import Facts, Site
 
-if TYPE_CHECKING:
-    from .sites import Site
+Steps = Sequence[Facts[Any]]
 
 
 class Link(NamedTuple):
@@ -33,7 +31,7 @@ class Link(NamedTuple):
 
     parent: int
     position: int
-    site: Site
+    site: Site[Any]
 
 
 class Leaf(NamedTuple):
@@ -42,7 +40,7 @@ class Leaf(NamedTuple):
     parent: int
     position: int
     name: str
-    role: str
+    layout: Layout
 
 
 @dataclass(eq=False)
@@ -63,75 +61,21 @@ class Fusion:
     def excuse(self) -> str:
         return f"{self.label} had shapes, layouts or roundings that its kernel does not take"
 
-    def steps_to(self, last: Step) -> list[Step] | None:
-        """None if this call took another path, or has computed one of the steps already."""
-        steps = [last]
-        for parent, position, site in self.links:
-            step = steps[parent].operands[position]
-            if type(step) is not Step or step.site is not site or step.value is not None:
-                return None
-            steps.append(step)
-        return steps
-
-    def came_too_late(self, last: Step) -> bool:
-        """Whether the steps were there, but something made them run before `last` came."""
-        if not self.links:
-            return False
-        _, position, site = self.links[0]
-        step = last.operands[position]
-        return type(step) is Step and step.site is site and step.value is not None
-
-    def run(
-        self, frame: Frame, steps: list[Step], codes: Codes | None
-    ) -> Tensor | Quantized | None:
-        """The value of the last step or its codes, or None if the kernel cannot give it."""
-        operands = [steps[parent].operands[position] for parent, position, _, _ in self.leaves]
-        tensors = list(map(frame.value, operands))
-        if self.kept is not None and steps[self.kept].value is not None:
-            return None
-        if self.kept_escapes and needs_gradient(*tensors):
-            return None
-        roles = [steps[index].role for _, index in self.roles]
-        stepwise = False if self.rule.is_exact else self._rounding(steps, tensors, roles)
-        if stepwise is None:
-            return None
-        rule, dtype = self._bind(tensors, roles), steps[0].dtype
-        try:
-            results: Any = None
-            if codes is not None and not needs_gradient(*tensors, *_parameters(roles)):
-                results = rule.producer(stepwise, dtype, codes)
-            if results is None:
-                results = rule.kernel(stepwise, dtype)
-        except ValueError:
-            return None
-        if results is None:
-            return None
-        for step in steps:
-            frame.waiting.pop(step, None)
-        if type(results) is Quantized:
-            results = results, results.residual
-        if type(results) is not tuple:
-            return results
-        if self.kept is not None:
-            steps[self.kept].finish(results[1])
-        return results[0]
-
-    def _bind(self, tensors: list[Tensor], roles: list[Any]) -> Rule:
+    def bind(self, tensors: Sequence[Tensor], roles: Sequence[Any]) -> Rule:
         rule = self.rule()
-        rule.__dict__ = dict(zip(self._variables, tensors + roles))
+        names = [leaf.name for leaf in self.leaves] + [name for name, _ in self.roles]
+        vars(rule).update(dict.fromkeys(rule.variables()), **dict(zip(names, [*tensors, *roles])))
         return rule
 
-    @cached_property
-    def _variables(self) -> list[str]:
-        return [leaf.name for leaf in self.leaves] + [name for name, _ in self.roles]
-
-    def _rounding(self, steps: list[Step], tensors: list[Tensor], roles: list[Any]) -> bool | None:
+    def rounding(self, steps: Steps, tensors: list[Tensor], roles: list[Any]) -> bool | None:
         """Whether the kernel has to round stepwise. None if it cannot take this call."""
+        if self.rule.is_exact:
+            return False
         if not self._has_rows(tensors, roles):
             return None
-        device = steps[0].device
+        device = tensors[0].device
         autocast = autocast_dtype(device)
-        dtypes = [value.dtype for value in (*steps, *tensors)]  # type: ignore[attr-defined]
+        dtypes = [*(step.dtype for step in steps), *(tensor.dtype for tensor in tensors)]
         key = (device, autocast, *dtypes, *[r.recipe if type(r) is Norm else r for r in roles])
         if key not in self._roundings:
             if not can_probe(device):
@@ -144,19 +88,17 @@ class Fusion:
 
     def _has_rows(self, tensors: list[Tensor], roles: list[Any]) -> bool:
         """Whether the model's steps would give a contiguous result in the shape of the rows."""
-        rows, width = None, tensors[0].shape[-1]
-        for leaf, tensor in zip(self.leaves, tensors):
-            if type(tensor) not in PLAIN_TENSORS or not is_row_major(tensor):
-                return False
-            shape = tensor.shape
-            if shape[-1] != width or (leaf.role == "rows" and shape != (rows := rows or shape)):
-                return False
-        return all(type(r) is not Norm or r.recipe.norm.knows(rows or ()) for r in roles)
+        if not all(is_addressable(tensor) and is_row_major(tensor) for tensor in tensors):
+            return False
+        rows = {t.shape for leaf, t in zip(self.leaves, tensors) if leaf.layout is Layout.ROWS}
+        if len(rows) != 1 or len({tensor.shape[-1] for tensor in tensors}) != 1:
+            return False
+        return all(type(role) is not Norm or role.recipe.norm.knows(*rows) for role in roles)
 
     def _probe(
-        self, steps: list[Step], tensors: list[Tensor], roles: list[Any], autocast: MaybeDtype
+        self, steps: Steps, tensors: list[Tensor], roles: list[Any], autocast: MaybeDtype
     ) -> bool | None:
-        device, sampler = steps[0].device, Sampler()
+        device, sampler = tensors[0].device, Sampler()
         norm = next((role.recipe.norm for role in roles if type(role) is Norm), None)
         rank, row = (2, (256,)) if norm is None else (norm.rank, norm.row)
 
@@ -174,13 +116,13 @@ class Fusion:
         with autocast_to(device, autocast):
             expected = self._replay(steps, tensors, roles)
             scores = {
-                stepwise: self._score(self._bind(tensors, roles), stepwise, expected, enough)
+                stepwise: self._score(self.bind(tensors, roles), stepwise, expected, enough)
                 for stepwise in (False, True)
             }
         best = max(scores, key=scores.__getitem__)
         return best if scores[best] else None
 
-    def _replay(self, steps: list[Step], tensors: list[Tensor], roles: list[Any]) -> list[Tensor]:
+    def _replay(self, steps: Steps, tensors: list[Tensor], roles: list[Any]) -> list[Tensor]:
         """The value of each step, as the model's own code computes it."""
         functions = [step.function for step in steps]
         for (_, index), role in zip(self.roles, roles):
@@ -213,10 +155,6 @@ class Fusion:
             return float(_is_identical(result, expected[0]))
         score = agreement(result, expected[0])
         return score if score >= enough else 0.0
-
-
-def _parameters(roles: list[Any]) -> list[Any]:
-    return [parameter for role in roles if type(role) is Norm for parameter in role[1:]]
 
 
 def _is_identical(actual: Any, expected: Tensor) -> bool:

@@ -1,0 +1,6 @@
+"""What a rewritten forward calls to compute the steps that it has put off.
+
+planner  chooses a kernel or the model's own code for each step, once for each signature
+fusion   one place where a rule's pattern was found, and the probe of its roundings
+effects  whether a step can go on waiting while other code runs
+"""

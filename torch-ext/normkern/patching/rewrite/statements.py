@@ -1,0 +1,268 @@
+"""Generates the function that takes the place of a forward, or of a helper that it calls."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any, Callable
+
+from ..._plans.cache import Plans
+from ..._plans.step import Part, Step
+from ...quantization.sharing import Offers
+from ..steps import QuantizedCall, Site
+from . import source, syntax
+from .dataflow import Flow, Helper
+from .expressions import Expressions
+from .liveness import Later
+from .selection import Selection
+from .waiting import Holders, Waiting, merged
+from .writer import Writer
+
+
+class Output:
+    """What the functions of one forward have in common, and what is generated for them."""
+
+    def __init__(self, selection: Selection, processor_for: Callable[[Any, Any], Any]) -> None:
+        self.selection, self.processor_for = selection, processor_for
+        self.plans: list[Plans] = []
+        self.trees: list[ast.FunctionDef] = []
+
+
+class Generator:
+    """Of one function. `owner` names the parameter that holds the patched module.
+
+    A helper has none, and gets a further parameter for it.
+    """
+
+    def __init__(self, flow: Flow, output: Output, owner: str | None = None) -> None:
+        self.flow, self.processor_for, self._output = flow, output.processor_for, output
+        used = output.selection.used
+        self.sites = {
+            node: site
+            for node, site in flow.sites_by_node.items()
+            if site in used or isinstance(site, QuantizedCall)
+        }
+        self.helpers = {
+            n: h for n, h in flow.helpers.items() if not used.isdisjoint(h.flow.sites())
+        }
+        self._writer = Writer(flow.tree)
+        self.owner = owner or self._writer.names.fresh("_owner")
+        self._is_helper = owner is None
+        self._waiting = Waiting(self._writer, self.owner, output.selection.fusions, output.plans)
+        self._expressions = Expressions(self, self._writer, self._waiting)
+        self._bound = {arg.arg for arg in ast.walk(flow.tree.args) if isinstance(arg, ast.arg)}
+        self._passengers: list[str] = []  # A helper's parameters for its caller's steps.
+        self._offers: str | None = None
+        self._inside_with = False
+        self._ever_held: set[str] = set()
+
+    def build(self) -> FunctionType:
+        tree, writer, passengers = (
+            copy.copy(self.flow.tree),
+            self._writer,
+            frozenset(self._passengers),
+        )
+        body = [node for node in tree.body if not syntax.is_docstring(node)] or tree.body
+        if self._block(body, Later(passengers, passengers, passengers)) and self._is_helper:
+            self._return(ast.Constant(None))
+        tree.body, tree.decorator_list, tree.returns = writer.block, [], None
+        tree.args = syntax.replaced(tree.args, {})
+        for argument in ast.walk(tree.args):
+            vars(argument).update({"annotation": None} if isinstance(argument, ast.arg) else {})
+        if self._offers is not None:
+            prologue: list[ast.stmt] = []
+            with writer.inside(prologue), writer.at(body[0]):
+                writer.line(f"{self._offers} = $Offers()", Offers=Offers)
+            tree.body = prologue + tree.body
+        if self._is_helper:
+            added = [self.owner, *self._passengers]
+            tree.args.kwonlyargs = [*tree.args.kwonlyargs, *map(ast.arg, added)]
+            tree.args.kw_defaults = [*tree.args.kw_defaults, *[None] * len(added)]
+        self._output.trees.insert(0, tree)
+        return source.build(tree, self.flow.names.function, writer.names.constants)
+
+    def step(self, site: Site[Any], parts: list[ast.expr], found: str | None) -> ast.expr:
+        """The expression that makes the site's step from its parts."""
+        parameters = [f"part_{index}" for index in range(len(parts))]
+        loads: list[Any] = [ast.Name(name, ast.Load()) for name in parameters]
+        loads = [
+            ast.Starred(n, ast.Load()) if type(p) is ast.Starred else n
+            for n, p in zip(loads, parts)
+        ]
+        expression = syntax.replaced(site.node, dict(zip(site.parts, loads)))
+        site.as_written = source.expression_function(
+            expression, parameters, self.flow.names.function
+        )
+
+        name = type(site).__name__.removesuffix("Call")
+        site.as_written.__name__ = f"{name.lower()}_as_written"
+
+        kinds = [Part.ARGUMENT if isinstance(site.node, ast.Call) else Part.OPERAND] * len(parts)
+        kinds[0] = Part.PASSED if site.is_call else kinds[0]
+        values = [ast.Tuple([p], ast.Load()) if type(p) is ast.Starred else p for p in parts]
+        if site.readers_format is not None:
+            self._offers = self._offers or self._writer.names.fresh("_offers")
+        for variable, kind in (
+            (found, Part.FINDING),
+            (site.readers_format and self._offers, Part.PASSED),
+        ):
+            if variable:
+                values.append(ast.Name(variable, ast.Load()))
+                kinds.append(kind)
+        members = {"__slots__": (), "parts": tuple(kinds), "site": site}
+        step = type(name, (Step,), members)
+        return self._writer.expression("$step($x)", step=step, x=ast.Tuple(values, ast.Load()))
+
+    def call_helper(self, helper: Helper, call: ast.Call, given: Holders, target: str) -> None:
+        """The caller's other steps go along, since the helper may have to compute them."""
+        waiting = self._waiting
+        if self._inside_with:  # An error in the helper would lose what it has computed.
+            waiting.compute(syntax.loaded_names(call))
+            waiting.settle()
+        others = [name for name in waiting.holders if waiting.is_live(name) and name != target]
+        inner = Generator(helper.flow, self._output)
+        inner._passengers = [inner._writer.names.fresh(f"_callers_{name}") for name in others]
+        inner._bound.update(inner._passengers)
+        inner._waiting.holders = {
+            **given,
+            **dict(zip(inner._passengers, map(waiting.holders.__getitem__, others))),
+        }
+        added = zip([inner.owner, *inner._passengers], [self.owner, *others])
+        keywords = [*call.keywords, *(ast.keyword(k, ast.Name(v, ast.Load())) for k, v in added)]
+        receiver = [self._writer.expression("$f.__self__", f=call.func)] if helper.is_method else []
+        function = self._writer.expression("$f", f=inner.build())
+        self._writer.line(
+            f"({', '.join([target, *others])},) = $call",
+            call=ast.Call(function, [*receiver, *call.args], keywords),
+        )
+
+    def _block(self, statements: Sequence[ast.stmt], later: Later) -> bool:
+        """Returns whether its end can be reached."""
+        for node, after in zip(statements, later.of_each(statements)):
+            with self._writer.at(node):
+                self._begin(after.before(node))
+                self._waiting.drop_dead()
+                if not self._statement(node, after):
+                    return False
+                self._ever_held.update(self._waiting.holders)
+        self._begin(later.after | later.after_an_error)
+        self._waiting.drop_dead()
+        return True
+
+    def _begin(self, read_later: frozenset[str], *parts: ast.AST) -> None:
+        self._waiting.read_later = read_later
+        self._waiting.mentions = Counter(name for p in parts for name in syntax.loaded_names(p))
+
+    def _statement(self, node: ast.stmt, later: Later) -> bool:
+        if isinstance(node, ast.If):
+            return self._if(node, later)
+        if syntax.blocks(node):
+            self._compound(node, later)
+            return True
+        if isinstance(node, (ast.Break, ast.Continue)):
+            self._waiting.settle()
+            self._writer.add(node)
+            return False
+        self._begin(later.past(node), node)
+        if pairs := syntax.plain_assignments(node):
+            self._assign(pairs)
+        elif isinstance(node, ast.Return):
+            self._return(node.value or ast.Constant(None))
+        else:
+            self._simple(node)
+        for name in syntax.stored_names(node):
+            self._bound.discard(name) if isinstance(node, ast.Delete) else self._bound.add(name)
+        return not isinstance(node, (ast.Return, ast.Raise))
+
+    def _assign(self, pairs: list[tuple[ast.Name, ast.expr]]) -> None:
+        expressions, waiting = self._expressions, self._waiting
+        names = [target.id for target, _ in pairs]
+        is_captured = not self.flow.captured.isdisjoint(names)
+        if len(pairs) == 1 and not is_captured:
+            expressions.assign(names[0], expressions.lowered(pairs[0][1], into=names[0]))
+            return
+        values = expressions.parts([value for _, value in pairs])
+        if is_captured:
+            waiting.compute(value.id for value in values if isinstance(value, ast.Name))
+        held = dict(zip(names, map(waiting.held_by, values)))
+        value = values[0] if len(values) == 1 else ast.Tuple(values, ast.Load())
+        self._writer.line(f"{', '.join(names)} = $value", value=value)
+        expressions.release(values)
+        waiting.holders = {n: h for n, h in {**waiting.holders, **held}.items() if h is not None}
+
+    def _return(self, value: ast.expr) -> None:
+        value = self._expressions.value(value)
+        if self._is_helper:
+            value = self._writer.expression(f"($value, {', '.join(self._passengers)})", value=value)
+        self._writer.add(ast.Return(value))
+
+    def _simple(self, node: ast.stmt) -> None:
+        """A statement that evaluates one expression, and may then store it anywhere."""
+        expressions, value = self._expressions, syntax.evaluated_first(node, self.flow.captured)
+        result = value
+        if value is not None:
+            unpacks = any(
+                isinstance(t, (ast.Tuple, ast.List)) for t in getattr(node, "targets", ())
+            )
+            result = expressions.unpacked(value) if unpacks else expressions.value(value)
+        expressions.untouched(syntax.replaced(node, {value: ast.Constant(None)}))
+        # A call that is made for its effect may switch a mode, as a `with` does.
+        if syntax.writes(node) or isinstance(node, ast.Expr):
+            self._waiting.settle()
+        self._writer.add(syntax.replaced(node, {value: result} if result else {}))
+        expressions.release([result] if result else [])
+        for name in syntax.stored_names(node):
+            self._waiting.holders.pop(name, None)
+
+    def _if(self, node: ast.If, later: Later) -> bool:
+        waiting, writer = self._waiting, self._writer
+        branches = later.before_all(node.body) | later.before_all(node.orelse)
+        self._begin(branches | later.after_an_error, node.test)
+        statement = ast.If(self._expressions.condition(node.test), [], [])
+        before, ends = (waiting.holders, self._bound), []
+        for old, block in ((node.body, statement.body), (node.orelse, statement.orelse)):
+            waiting.holders, self._bound = dict(before[0]), set(before[1])
+            with writer.inside(block):
+                if self._block(old, later):
+                    ends.append((block, waiting.holders, self._bound))
+        self._bound = set.intersection(*(bound for _, _, bound in ends)) if ends else set()
+        after: Holders = {}
+        for block, waiting.holders, _ in ends:
+            with writer.inside(block):  # Later code cannot ask a variable that may have no value.
+                waiting.compute([name for name in waiting.holders if name not in self._bound])
+            after = merged(after, waiting.holders)
+        waiting.holders, statement.body = after, statement.body or [ast.Pass()]
+        writer.add(statement)
+        return bool(ends)
+
+    def _compound(self, node: ast.stmt, later: Later) -> None:
+        """No step waits across the edge of a loop, a `with` or a `try`."""
+        self._waiting.settle()
+        # What a block may delete or leave unassigned is not certain to have a value.
+        bound, was_inside_with = self._bound - set(syntax.deleted_names(node)), self._inside_with
+        self._inside_with |= isinstance(node, ast.With)
+        statement = syntax.replaced(node, {})
+        for old, block in zip(syntax.blocks(node), syntax.blocks(statement)):
+            block.clear()
+            self._waiting.holders, self._bound, self._ever_held = {}, set(bound), set()
+            with self._writer.inside(block):
+                if self._block(old, later.inside(node)):
+                    self._waiting.settle()
+            if isinstance(node, ast.With) and (names := sorted(self._ever_held & later.after)):
+                block[:] = [ast.Try(block[:], [self._handler(names)], [], [])]
+        self._waiting.holders, self._bound, self._inside_with = {}, bound, was_inside_with
+        self._ever_held = set()
+        self._writer.add(statement)
+
+    def _handler(self, names: list[str]) -> ast.ExceptHandler:
+        """The `with` may suppress an error that came while steps were waiting."""
+        values = self._writer.expression(f"$map($locals().get, {names})", map=map, locals=locals)
+        block: list[ast.stmt] = []
+        with self._writer.inside(block):
+            given: list[ast.expr] = [ast.Starred(values, ast.Load())]
+            self._waiting.run(names, given, [], "settle", lambda plan: plan.compute(len(names)))
+            self._writer.line("raise")
+        return ast.ExceptHandler(None, None, block)
