@@ -123,6 +123,40 @@ def test_a_global(cls, target, value, device, monkeypatch):
     check_change(stock, patched, inputs, lambda: monkeypatch.setattr(target, value))
 
 
+class Processor:
+    def __call__(self, attn, a, b, factor=1):
+        return self.finish(attn, a + b) * factor
+
+    def finish(self, attn, total):
+        return attn.norm(total)
+
+
+class Processed(Parts):
+    def __init__(self):
+        super().__init__()
+        self.processor = Processor()
+
+    def forward(self, a, b, sign=1):
+        return self.processor(self, a, b) * sign
+
+
+@pytest.mark.parametrize(
+    ("function", "part", "value"),
+    [
+        (Processor.__call__, "__code__", (lambda self, attn, a, b, factor: a - b).__code__),
+        (Processor.__call__, "__defaults__", (3,)),
+        (Processor.finish, "__code__", (lambda self, attn, total: total).__code__),
+        (Processed.forward, "__code__", (lambda self, a, b, sign: a - b).__code__),
+        (Processed.forward, "__defaults__", (-1,)),
+    ],
+)
+@torch.no_grad()
+def test_a_function_that_is_reloaded_in_place(function, part, value, device, monkeypatch):
+    stock, patched, _ = twins(Processed().to(device, torch.bfloat16))
+    inputs = [normal(*ROWS, device=device, seed=seed) for seed in (0, 1)]
+    check_change(stock, patched, inputs, lambda: monkeypatch.setattr(function, part, value))
+
+
 def a_namespace():
     settings = SimpleNamespace(eps=1e-6)
     return lambda x: rms(x, settings.eps), lambda eps: setattr(settings, "eps", eps)

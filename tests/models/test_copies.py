@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+import normkern as nk
+
 from .compare import Launches, assert_same, normal, twins
 from .specimens import WIDTH, PreNorm, Scaled
 
@@ -81,3 +83,38 @@ def test_a_copy_of_an_offloaded_norm(device):
         model.g.mul_(-2)
     x = normal(9, WIDTH, device=device, dtype=torch.float32)
     assert_same(duplicate(x), stock(x))
+
+
+def filled(module):
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module))
+    return duplicate
+
+
+@pytest.mark.parametrize("keeps_the_original", [True, False])
+@torch.no_grad()
+def test_a_copy_that_is_made_by_filling_a_dict(keeps_the_original, device):
+    stock, patched, _ = twins(PreNorm().to(device))
+    x = normal(9, WIDTH, device=device, dtype=torch.float32)
+    before, duplicate = patched(x), rebuilt(patched, filled)
+    weights = {name: -2 * weight for name, weight in stock.state_dict().items()}
+    for model in (stock, duplicate):
+        model.load_state_dict(weights, assign=True)
+    if keeps_the_original:
+        assert torch.equal(patched(x), before)
+    else:
+        del patched
+    with Launches() as seen:
+        assert_same(duplicate(x), stock(x))
+    assert seen.total == 3
+    with pytest.raises((RuntimeError, ReferenceError), match=r"normkern\.patch"):
+        duplicate.forward(x)
+    nk.patch(duplicate)
+    assert_same(duplicate.forward(x), stock(x))
+
+
+def test_a_snapshot_of_the_attributes_is_no_copy():
+    stock, patched, _ = twins(Scaled())
+    snapshot, x = dict(vars(patched)), normal(9, WIDTH, dtype=torch.float32)
+    assert_same(patched.forward(x), stock(x))
+    assert snapshot == vars(patched)

@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from torch import nn
 
 import normkern as nk
@@ -158,6 +160,42 @@ def test_a_pipeline_has_its_components_patched():
     assert "(1 + scale) + shift" in report.patched["transformer.transformer_blocks.0"]
     nk.unpatch(pipeline)
     assert not any("forward" in vars(module) for module in pipeline.transformer.modules())
+
+
+def test_skip_leaves_modules_and_all_that_is_in_them():
+    model = zoo.qwen3()
+    nk.patch(model)
+    report = nk.patch(model, skip=["*.layers.0", "*.act_fn"])
+    assert not [name for name in report.patched if "layers.0" in name or name.endswith("mlp")]
+    assert set(report.skipped) == {"model.layers.0", "model.layers.1.mlp.act_fn"}
+    with Launches() as seen:
+        zoo.run_text(model)
+    assert seen.counts == {"rmsnorm": 2, "add_rmsnorm": 1, "rmsnorm_rope": 2}
+    with pytest.raises(ValueError, match="matches no module"):
+        nk.patch(model, skip="decoder")
+
+
+def as_pipeline(model):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    return transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
+
+
+def with_compiled_layers(model):
+    model.model.layers = nn.ModuleList(map(torch.compile, model.model.layers))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("wrap", "prefix"), [(as_pipeline, "model."), (torch.compile, ""), (with_compiled_layers, "")]
+)
+def test_a_wrapped_model_is_taken_as_the_model_itself(wrap, prefix):
+    assert list(nk.patch(wrap(zoo.llama())).patched) == [
+        prefix + name for name in nk.patch(zoo.llama()).patched
+    ]
+    assert nk.quantize_model(wrap(zoo.llama()), nk.FP8()).quantized == [
+        prefix + name for name in nk.quantize_model(zoo.llama(), nk.FP8()).quantized
+    ]
 
 
 def test_anything_else_is_refused():

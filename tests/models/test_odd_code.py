@@ -128,7 +128,7 @@ def a_write_in_a_comprehension(self, a, b):
 
 @odd
 def a_write_in_a_generator(self, a, b):
-    writes = (x.mul_(2) for x in (a, b))
+    writes = (x.add_(2) for x in (a, b))
     total = a + b
     first, second = writes
     return self.norm(total), first, second
@@ -335,6 +335,114 @@ def a_value_that_leaves_a_loop_early(self, a, b):
     return y, h
 
 
+@odd
+def a_write_in_a_starred_generator(self, a, b):
+    writes = (x.add_(2) for x in (a, b))
+    total = a + b
+    others = [*writes]
+    return self.norm(total), others
+
+
+@odd
+def a_write_in_an_earlier_argument(self, a, b):
+    return torch.stack([self.write(a).sum(-1), self.norm(a + b).sum(-1), self.write(b).sum(-1)])
+
+
+@odd
+def a_write_in_a_short_circuit(self, a, b):
+    total = a + b
+    if a.dim() == 3 and self.write(b) is not None:
+        return self.norm(total)
+
+
+@odd
+def a_write_that_is_short_circuited(self, a, b):
+    total = a + b
+    if a.dim() == 2 and self.write(b) is not None:
+        return total
+    return self.norm(total)
+
+
+@odd
+def a_choice_of_steps(self, a, b):
+    return self.norm(a + b if a.dim() == 3 else a * b)
+
+
+@odd
+def a_variable_that_one_branch_assigns(self, a, b):
+    if a.dim() == 2:
+        total = a + b
+    other = self.write(b)
+    if a.dim() == 2:
+        return self.norm(total)
+    return self.norm(a + other)
+
+
+@odd
+def a_dtype_that_is_asked_of_a_step(self, a, b):
+    total = a + b
+    dtype = total.dtype
+    return self.norm(total).to(dtype)
+
+
+@odd
+def variables_named_like_generated_code(self, value, call):
+    Step, isinstance, _found, Add = value + call, call, 2, 3
+    step = self.norm(Step)
+    return step * _found * Add + isinstance
+
+
+@odd
+def an_activation_that_a_jump_leaves_behind(self, a, b):
+    y = h = a
+    for index in range(3):
+        h = self.act(y)
+        if index == 1:
+            continue
+        y = h * b
+        h = b
+    return y + h
+
+
+# The fused operators that run. The other forwards put steps off, and then run them as written.
+FUSED = {
+    "a_write_to_the_weight": "modulate",
+    "a_loop": "add_rmsnorm",
+    "a_rebound_operand": "add_rmsnorm",
+    "keywords": "add_rmsnorm",
+    "operators_on_lists": "add_rmsnorm",
+    "one_tensor_twice": "add_rmsnorm act_and_mul",
+    "one_sum_for_two_norms": "add_rmsnorm",
+    "one_norm_for_two_modulations": "modulate",
+    "a_mask_as_the_gate": "add_rmsnorm",
+    "a_hook_on_the_sum": "add_rmsnorm",
+    "a_norm_whose_result_is_left_out_of_the_loss": "add_rmsnorm",
+    "a_sum_of_frozen_tensors": "add_rmsnorm",
+    "a_modulated_sum_of_frozen_tensors": "modulated_norm",
+    "a_write_in_an_earlier_argument": "add_rmsnorm",
+    "a_write_that_is_short_circuited": "add_rmsnorm",
+    "a_choice_of_steps": "add_rmsnorm",
+    "a_variable_that_one_branch_assigns": "add_rmsnorm",
+    "a_dtype_that_is_asked_of_a_step": "add_rmsnorm",
+    "variables_named_like_generated_code": "add_rmsnorm",
+    "an_activation_that_a_jump_leaves_behind": "act_and_mul",
+}
+# Other code could ask for the gradient of the sum, so these are not fused in training.
+SUM_ESCAPES = ["a_loop", "a_hook_on_the_sum"]
+# These are not rewritten at all.
+NO_PATTERN = [
+    "a_sum_that_is_read_under_no_grad",
+    "a_sum_that_is_made_under_no_grad",
+    "a_helper_without_gradient",
+    "a_product_outside_autocast",
+    "a_walrus",
+    "a_late_closure",
+    "a_write_to_the_sum_in_the_next_add",
+    "an_add_that_fails_and_is_caught",
+    "a_value_that_leaves_a_loop_early",
+]
+
+
 def outcome(model, device, dtype, with_gradients):
     leaves = [normal(*ROWS, device=device, dtype=dtype, seed=i).requires_grad_() for i in (0, 1)]
     with torch.set_grad_enabled(with_gradients):
@@ -348,15 +456,23 @@ def outcome(model, device, dtype, with_gradients):
 
 @pytest.mark.parametrize("name", FORWARDS)
 def test_inference(name, device):
-    stock, patched, _ = twins(module_with(FORWARDS[name]).to(device, torch.bfloat16))
-    assert_same(*(outcome(model, device, torch.bfloat16, False)[0] for model in (patched, stock)))
+    stock, patched, report = twins(module_with(FORWARDS[name]).to(device, torch.bfloat16))
+    for _ in range(2):  # The second call runs the plans that the first one made.
+        with Launches() as seen:
+            assert_same(*(outcome(m, device, torch.bfloat16, False)[0] for m in (patched, stock)))
+    assert ("" in report.patched) == (name not in NO_PATTERN)
+    assert set(seen.counts) - {"rmsnorm", "layernorm"} == set(FUSED.get(name, "").split())
+    assert report.patched["norm"]
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_training(name, device):
-    stock, patched, _ = twins(module_with(FORWARDS[name]).to(device))
+    stock, patched, report = twins(module_with(FORWARDS[name]).to(device))
+    assert report.patched["norm"] and ("" in report.patched) == (name not in NO_PATTERN)
     expected, their_gradients = outcome(stock, device, torch.float32, True)
-    actual, our_gradients = outcome(patched, device, torch.float32, True)
+    with Launches() as seen:
+        actual, our_gradients = outcome(patched, device, torch.float32, True)
+    assert name in SUM_ESCAPES or set(FUSED.get(name, "").split()) <= set(seen.counts)
     assert_same(actual, expected)
     assert [y.requires_grad for y in actual] == [y.requires_grad for y in expected]
     for ours, theirs in zip(our_gradients, their_gradients, strict=True):

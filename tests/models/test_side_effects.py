@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import normkern as nk
@@ -97,6 +98,38 @@ def test_del_frees_the_weights_at_once(build, run, device, without_the_cycle_col
     run(model)
     weights = {name: weakref.ref(weight) for name, weight in model.named_parameters()}
     del model
+    assert not [name for name, weight in weights.items() if weight() is not None]
+
+
+def wav2vec2():
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).eval()
+    return model, torch.ones(1, 800)
+
+
+def parametrized_parts():
+    model = PreNorm()
+    for part in (model.mix, model.mlp.a):
+        nn.utils.parametrizations.weight_norm(part)
+    nn.utils.parametrize.register_parametrization(model.second, "g", nn.Softplus())
+    return model, torch.ones(2, WIDTH)
+
+
+def classes_that_know_their_model():
+    model = PreNorm()
+    for part in (model, model.second, model.mlp.act):
+        part.__class__ = type("Own", (type(part),), {"model": [model]})
+    return model, torch.ones(2, WIDTH)
+
+
+@pytest.mark.parametrize("build", [wav2vec2, parametrized_parts, classes_that_know_their_model])
+def test_a_class_that_refers_to_its_instance_is_not_kept(build):
+    model, x = build()
+    assert nk.patch(model).patched
+    model(x)
+    weights = {name: weakref.ref(weight) for name, weight in model.named_parameters()}
+    del model
+    gc.collect()
     assert not [name for name, weight in weights.items() if weight() is not None]
 
 
