@@ -404,6 +404,78 @@ def an_activation_that_a_jump_leaves_behind(self, a, b):
     return y + h
 
 
+@odd
+def a_choice_that_keeps_the_variable(self, a, b, absent=None):
+    a = a if b is None else a + b
+    a = a if absent is None else a + absent
+    for _ in range(1):
+        b = b
+    return self.norm(a + b)
+
+
+@odd
+def a_dtype_behind_a_condition(self, a, b, absent=None):
+    total = a + b
+    if absent is not None and absent.dtype == total.dtype:
+        return absent
+    factor = {}[total.dtype] if absent else 2
+    return self.norm(total) * factor
+
+
+@odd
+def an_annotation_without_a_value(self, a, b):
+    y: torch.Tensor
+    if a.dim() == 2:
+        y = a + b
+    total = a + b
+    if a.dim() == 3:
+        total: torch.Tensor
+    if a.dim() == 2:
+        return self.layer_norm(y)
+    return self.norm(total)
+
+
+@odd
+def an_inner_function_with_the_same_variable(self, a, b):
+    total = a + b
+    if a.dim() == 3:
+
+        def negated(total):
+            total = -total
+            return total
+
+    return negated(self.norm(total))
+
+
+@odd
+def a_suppressed_error_in_a_loop(self, a, b):
+    total = y = a
+    with contextlib.suppress(KeyError):
+        for _ in range(2):
+            total = a + b
+            y = {}["missing"]
+            y = self.norm(total)
+    return total, y
+
+
+@odd
+def a_suppressed_error_of_the_step_itself(self, a, b):
+    total, factor = a, 2
+    with contextlib.suppress(RuntimeError):
+        total = a + b[:, :4]
+        factor = 3
+        total = self.norm(total)
+    return total * factor
+
+
+@odd
+def a_sum_that_outlives_a_mode(self, a, b):
+    with torch.autocast("cpu", enabled=False):
+        total = a + b
+        y = self.norm(total)
+    return total + y
+
+
 # The fused operators that run. The other forwards put steps off, and then run them as written.
 FUSED = {
     "a_write_to_the_weight": "modulate",
@@ -426,9 +498,14 @@ FUSED = {
     "a_dtype_that_is_asked_of_a_step": "add_rmsnorm",
     "variables_named_like_generated_code": "add_rmsnorm",
     "an_activation_that_a_jump_leaves_behind": "act_and_mul",
+    "a_choice_that_keeps_the_variable": "add_rmsnorm",
+    "a_dtype_behind_a_condition": "add_rmsnorm",
+    "an_annotation_without_a_value": "add_rmsnorm",
+    "an_inner_function_with_the_same_variable": "add_rmsnorm",
+    "a_sum_that_outlives_a_mode": "add_rmsnorm",
 }
 # Other code could ask for the gradient of the sum, so these are not fused in training.
-SUM_ESCAPES = ["a_loop", "a_hook_on_the_sum"]
+SUM_ESCAPES = ["a_sum_that_outlives_a_mode", "a_loop", "a_hook_on_the_sum"]
 # These are not rewritten at all.
 NO_PATTERN = [
     "a_sum_that_is_read_under_no_grad",

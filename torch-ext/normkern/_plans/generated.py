@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import linecache
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any, Callable
+
+_MOST_TEXTS = 1024
+_file_numbers = itertools.count()
 
 
 class Namespace:
@@ -40,12 +45,14 @@ class Namespace:
         self, name: str, parameters: Sequence[str], lines: Iterable[str]
     ) -> Callable[..., Any]:
         text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *lines]) + "\n"
-        return FunctionType(_compiled(text), {"__builtins__": builtins, **self.constants})
+        function = FunctionType(_compiled(text), {"__builtins__": builtins, **self.constants})
+        function.__doc__ = text
+        return function
 
 
 def source_of(function: Callable[..., Any]) -> str:
     """Of a function that a `Namespace` has made."""
-    return "".join(linecache.getlines(function.__code__.co_filename))
+    return function.__doc__ or ""
 
 
 def all_of(conditions: Sequence[str], result: str) -> list[str]:
@@ -54,10 +61,13 @@ def all_of(conditions: Sequence[str], result: str) -> list[str]:
     return ["if (", f"    {first}", *(f"    and {c}" for c in others), "):", f"    return {result}"]
 
 
-@functools.cache
+@functools.lru_cache(_MOST_TEXTS)
 def _compiled(text: str) -> CodeType:
     """Sizes are constants and not text, so a new shape seldom needs the compiler."""
-    filename = f"<normkern {hash(text):x}>"
-    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+    filename = f"<normkern {next(_file_numbers)}>"
     module = compile(text, filename, "exec")
-    return next(value for value in module.co_consts if isinstance(value, CodeType))
+    code = next(value for value in module.co_consts if isinstance(value, CodeType))
+    # Tracebacks read the text from there.
+    linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+    weakref.finalize(code, linecache.cache.pop, filename, None)
+    return code

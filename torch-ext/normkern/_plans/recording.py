@@ -17,7 +17,7 @@ from ..quantized import Quantized
 from .generated import Namespace
 from .step import Step
 
-_SMALL = 8
+_SMALL = 8  # Integers from here on may be sizes or positions, and get names in place of digits.
 
 
 class Opaque:
@@ -74,7 +74,9 @@ class Recording:
 
     def call(self, function: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
         """Of a function, or of a method of the first argument. It returns tensors or nothing."""
-        result, line = self._run(function, args, kwargs)
+        # A method's integers may be sizes, which must not make the text differ between shapes.
+        limit = _SMALL if isinstance(function, str) else math.inf
+        result, line = self._run(function, args, kwargs, limit)
         is_many = type(result) in (tuple, list)
         values = result if is_many else [] if result is None else [result]
         names = ["_" if value is None else self._names.fresh("y") for value in values]
@@ -86,7 +88,7 @@ class Recording:
 
     def call_model(self, function: Callable[..., Any], *args: Any, is_predictable: bool) -> Any:
         """Of the model's own code, which may return anything."""
-        result, line = self._run(function, args, {})
+        result, line = self._run(function, args, {}, _SMALL)
         name = self._names.fresh("y")
         self._lines.append(line._replace(targets=[name]))
         if is_predictable and self._unpredictable.isdisjoint(line.reads):
@@ -127,10 +129,10 @@ class Recording:
             self._unpredictable.add(name)
         return opaque
 
-    def _run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, _Line]:
+    def _run(
+        self, function: Any, args: Any, kwargs: dict[str, Any], limit: float
+    ) -> tuple[Any, _Line]:
         reads: set[str] = set()
-        # A method's integers may be sizes, which must not make the text differ between shapes.
-        limit = _SMALL if isinstance(function, str) else math.inf
         texts = [self._text(value, reads, limit) for value in args]
         texts += [f"{name}={self._text(value, reads)}" for name, value in kwargs.items()]
         args, kwargs = real(args), {name: real(value) for name, value in kwargs.items()}

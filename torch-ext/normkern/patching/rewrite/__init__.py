@@ -107,7 +107,7 @@ class Rewriter:
         flow = Flow(
             Names(function, {name: (i,) for i, name in enumerate(parameters)}, questions), {}
         )
-        if parameters[-1] in syntax.stored_names(flow.tree):
+        if syntax.assigns_anywhere(flow.tree, parameters[-1]):
             raise Skip(f"its {function.__name__} assigns to `{parameters[-1]}`")
         selection = Selection(flow)
         labels, refusals = [*selection.labels()], selection.refusals

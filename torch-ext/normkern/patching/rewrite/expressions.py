@@ -353,12 +353,17 @@ class Expressions:
     def _has_steps(self, nodes: Sequence[ast.expr]) -> bool:
         return self._needs_statements(nodes) or any(map(self._waiting.held_by, nodes))
 
+    def _peeks_at_a_step(self, node: ast.AST) -> bool:
+        is_peek = isinstance(node, ast.Attribute) and syntax.only_peeks(node)
+        return is_peek and self._waiting.held_by(node.value) is not None  # type: ignore[attr-defined]
+
     def _needs_statements(self, nodes: Sequence[ast.expr]) -> bool:
         context, effects_matter = self._context, bool(self._waiting.holders)
         return any(
             inside in context.sites
             or inside in context.helpers
             or (effects_matter and isinstance(inside, _MAY_HAVE_EFFECTS))
+            or self._peeks_at_a_step(inside)
             for node in nodes
             for inside in ast.walk(node)
         )

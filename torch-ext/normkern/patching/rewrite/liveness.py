@@ -14,7 +14,7 @@ class Later(NamedTuple):
 
     after: frozenset[str] = frozenset()
     after_a_jump: frozenset[str] = frozenset()  # A `break` or a `continue`.
-    after_an_error: frozenset[str] = frozenset()  # One that a `with` suppresses.
+    after_a_return: frozenset[str] = frozenset()  # A helper hands these back to its caller.
 
     def before(self, node: ast.stmt) -> frozenset[str]:
         if isinstance(node, ast.If):
@@ -40,15 +40,15 @@ class Later(NamedTuple):
     def past(self, node: ast.stmt) -> frozenset[str]:
         """Those whose present values may be read once a simple statement has run."""
         if isinstance(node, (ast.Return, ast.Raise)):
-            return self.after_an_error
+            return self.after_a_return
         targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
         names = (name for t in targets for name in getattr(t, "elts", [t]))
         stored = {name.id for name in names if isinstance(name, ast.Name)}
-        return (self.after | self.after_an_error) - (stored if getattr(node, "value", 0) else set())
+        return self.after - (stored if getattr(node, "value", 0) else set())
 
     def inside(self, node: ast.stmt) -> Later:
         """For the blocks of a loop, a `with` or a `try`."""
         if isinstance(node, ast.With):
-            return self._replace(after_an_error=self.after_an_error | self.after)
+            return self
         anywhere = self.before(node) | self.after_a_jump
         return self._replace(after=anywhere, after_a_jump=anywhere)

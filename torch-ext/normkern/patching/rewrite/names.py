@@ -9,6 +9,7 @@ import ast
 import builtins
 import inspect
 from collections.abc import Container, Mapping
+from contextlib import nullcontext
 from enum import Enum, auto
 from types import CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any, Callable
@@ -102,13 +103,18 @@ class Names:
             return RotationCall.meaning(inner, name) or Meaning(Other.ANYTHING)
         return _meaning(self._global(node), name)
 
+    def may_suppress_errors(self, node: ast.With) -> bool:
+        """PyTorch's own context managers, such as `autocast`, do not."""
+        makers = (self._global(getattr(item.context_expr, "func", node)) for item in node.items)
+        return not all(maker is nullcontext or is_from_torch(maker) for maker in makers)
+
     def _inner_function(self, name: str) -> FunctionType | None:
         """One that the function defines, unless that reads its other variables."""
         codes = (c for c in self.function.__code__.co_consts if isinstance(c, CodeType))
         code = next((c for c in codes if c.co_name == name and not c.co_freevars), None)
         return code and FunctionType(code, self.function.__globals__)
 
-    def _global(self, node: ast.expr) -> Any:
+    def _global(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Attribute):
             holder = self._global(node.value)
             return _attribute(holder, node.attr) if isinstance(holder, ModuleType) else ABSENT

@@ -56,15 +56,12 @@ class Generator:
         self._bound = {arg.arg for arg in ast.walk(flow.tree.args) if isinstance(arg, ast.arg)}
         self._passengers: list[str] = []  # A helper's parameters for its caller's steps.
         self._offers: str | None = None
-        self._inside_with = False
-        self._ever_held: set[str] = set()
+        # The variables that are read after a `with` around this code, if it suppresses an error.
+        self._survivors: frozenset[str] = frozenset()
 
     def build(self) -> FunctionType:
-        tree, writer, passengers = (
-            copy.copy(self.flow.tree),
-            self._writer,
-            frozenset(self._passengers),
-        )
+        tree, writer = copy.copy(self.flow.tree), self._writer
+        passengers = frozenset(self._passengers)
         body = [node for node in tree.body if not syntax.is_docstring(node)] or tree.body
         if self._block(body, Later(passengers, passengers, passengers)) and self._is_helper:
             self._return(ast.Constant(None))
@@ -81,6 +78,7 @@ class Generator:
             added = [self.owner, *self._passengers]
             tree.args.kwonlyargs = [*tree.args.kwonlyargs, *map(ast.arg, added)]
             tree.args.kw_defaults = [*tree.args.kw_defaults, *[None] * len(added)]
+        syntax.fill_empty_blocks(tree)
         self._output.trees.insert(0, tree)
         return source.build(tree, self.flow.names.function, writer.names.constants)
 
@@ -119,9 +117,6 @@ class Generator:
     def call_helper(self, helper: Helper, call: ast.Call, given: Holders, target: str) -> None:
         """The caller's other steps go along, since the helper may have to compute them."""
         waiting = self._waiting
-        if self._inside_with:  # An error in the helper would lose what it has computed.
-            waiting.compute(syntax.loaded_names(call))
-            waiting.settle()
         others = [name for name in waiting.holders if waiting.is_live(name) and name != target]
         inner = Generator(helper.flow, self._output)
         inner._passengers = [inner._writer.names.fresh(f"_callers_{name}") for name in others]
@@ -147,8 +142,7 @@ class Generator:
                 self._waiting.drop_dead()
                 if not self._statement(node, after):
                     return False
-                self._ever_held.update(self._waiting.holders)
-        self._begin(later.after | later.after_an_error)
+        self._begin(later.after)
         self._waiting.drop_dead()
         return True
 
@@ -173,18 +167,20 @@ class Generator:
             self._return(node.value or ast.Constant(None))
         else:
             self._simple(node)
-        for name in syntax.stored_names(node):
-            self._bound.discard(name) if isinstance(node, ast.Delete) else self._bound.add(name)
+        self._bound = self._bound.union(syntax.stored_names(node)) - syntax.deleted_names(node)
         return not isinstance(node, (ast.Return, ast.Raise))
 
     def _assign(self, pairs: list[tuple[ast.Name, ast.expr]]) -> None:
         expressions, waiting = self._expressions, self._waiting
         names = [target.id for target, _ in pairs]
         is_captured = not self.flow.captured.isdisjoint(names)
-        if len(pairs) == 1 and not is_captured:
+        survives = not self._survivors.isdisjoint(names)
+        if len(pairs) == 1 and not (is_captured or survives):
             expressions.assign(names[0], expressions.lowered(pairs[0][1], into=names[0]))
             return
         values = expressions.parts([value for _, value in pairs])
+        if survives:  # If a step fails, the variable has to keep the value that it had.
+            waiting.settle()
         if is_captured:
             waiting.compute(value.id for value in values if isinstance(value, ast.Name))
         held = dict(zip(names, map(waiting.held_by, values)))
@@ -209,8 +205,9 @@ class Generator:
             )
             result = expressions.unpacked(value) if unpacks else expressions.value(value)
         expressions.untouched(syntax.replaced(node, {value: ast.Constant(None)}))
+        survives = not self._survivors.isdisjoint(syntax.stored_names(node))
         # A call that is made for its effect may switch a mode, as a `with` does.
-        if syntax.writes(node) or isinstance(node, ast.Expr):
+        if syntax.writes(node) or isinstance(node, ast.Expr) or survives:
             self._waiting.settle()
         self._writer.add(syntax.replaced(node, {value: result} if result else {}))
         expressions.release([result] if result else [])
@@ -220,7 +217,7 @@ class Generator:
     def _if(self, node: ast.If, later: Later) -> bool:
         waiting, writer = self._waiting, self._writer
         branches = later.before_all(node.body) | later.before_all(node.orelse)
-        self._begin(branches | later.after_an_error, node.test)
+        self._begin(branches, node.test)
         statement = ast.If(self._expressions.condition(node.test), [], [])
         before, ends = (waiting.holders, self._bound), []
         for old, block in ((node.body, statement.body), (node.orelse, statement.orelse)):
@@ -234,7 +231,7 @@ class Generator:
             with writer.inside(block):  # Later code cannot ask a variable that may have no value.
                 waiting.compute([name for name in waiting.holders if name not in self._bound])
             after = merged(after, waiting.holders)
-        waiting.holders, statement.body = after, statement.body or [ast.Pass()]
+        waiting.holders = after
         writer.add(statement)
         return bool(ends)
 
@@ -242,27 +239,15 @@ class Generator:
         """No step waits across the edge of a loop, a `with` or a `try`."""
         self._waiting.settle()
         # What a block may delete or leave unassigned is not certain to have a value.
-        bound, was_inside_with = self._bound - set(syntax.deleted_names(node)), self._inside_with
-        self._inside_with |= isinstance(node, ast.With)
+        bound, survivors = self._bound - syntax.deleted_names(node), self._survivors
+        if isinstance(node, ast.With) and self.flow.names.may_suppress_errors(node):
+            self._survivors |= later.after
         statement = syntax.replaced(node, {})
         for old, block in zip(syntax.blocks(node), syntax.blocks(statement)):
             block.clear()
-            self._waiting.holders, self._bound, self._ever_held = {}, set(bound), set()
+            self._waiting.holders, self._bound = {}, set(bound)
             with self._writer.inside(block):
                 if self._block(old, later.inside(node)):
                     self._waiting.settle()
-            if isinstance(node, ast.With) and (names := sorted(self._ever_held & later.after)):
-                block[:] = [ast.Try(block[:], [self._handler(names)], [], [])]
-        self._waiting.holders, self._bound, self._inside_with = {}, bound, was_inside_with
-        self._ever_held = set()
+        self._waiting.holders, self._bound, self._survivors = {}, bound, survivors
         self._writer.add(statement)
-
-    def _handler(self, names: list[str]) -> ast.ExceptHandler:
-        """The `with` may suppress an error that came while steps were waiting."""
-        values = self._writer.expression(f"$map($locals().get, {names})", map=map, locals=locals)
-        block: list[ast.stmt] = []
-        with self._writer.inside(block):
-            given: list[ast.expr] = [ast.Starred(values, ast.Load())]
-            self._waiting.run(names, given, [], "settle", lambda plan: plan.compute(len(names)))
-            self._writer.line("raise")
-        return ast.ExceptHandler(None, None, block)

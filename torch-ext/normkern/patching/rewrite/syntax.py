@@ -13,12 +13,13 @@ SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, *COMP
 def captured_names(function: ast.FunctionDef) -> set[str]:
     """Those that other code or a handler can read, or that change within an expression."""
     names: set[str] = set()
+    node: Any
     for node in (node for statement in function.body for node in ast.walk(statement)):
         if isinstance(node, (ast.Global, ast.Nonlocal)):
             names.update(node.names)
         elif isinstance(node, ast.NamedExpr):
             names.add(node.target.id)
-        elif isinstance(node, ast.Try):
+        elif type(node).__name__ in ("Try", "TryStar"):
             names.update(stored_names(node))
         elif isinstance(node, SCOPES):
             names |= _outer_names(node)
@@ -43,6 +44,16 @@ def blocks(node: ast.AST) -> list[list[ast.stmt]]:
     return [block for block in found if block]
 
 
+def fill_empty_blocks(tree: ast.AST) -> None:
+    """Some statements, such as `x = x`, generate no code."""
+    node: Any
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and not (node.handlers or node.finalbody):
+            node.finalbody = [ast.Pass()]
+        if getattr(node, "body", None) == []:
+            node.body = [ast.Pass()]
+
+
 def expressions(node: ast.AST) -> Iterator[ast.expr]:
     """Those directly inside it, and not in a block or a scope of their own."""
     if not isinstance(node, SCOPES):
@@ -54,11 +65,21 @@ def expressions(node: ast.AST) -> Iterator[ast.expr]:
 
 
 def stored_names(node: ast.stmt) -> list[str]:
-    return [name.id for name in ast.walk(node) if _is_stored_name(name)]  # type: ignore[attr-defined]
+    """Those that it assigns or deletes. A function that it defines has variables of its own."""
+    if isinstance(node, ast.AnnAssign) and node.value is None:
+        return []
+    return [name.id for name in running_nodes(node) if _is_stored_name(name)]  # type: ignore[attr-defined]
 
 
-def deleted_names(node: ast.stmt) -> list[str]:
-    return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and type(n.ctx) is ast.Del]
+def assigns_anywhere(function: ast.FunctionDef, name: str) -> bool:
+    return any(_is_stored_name(n) and getattr(n, "id", None) == name for n in ast.walk(function))
+
+
+def deleted_names(node: ast.stmt) -> set[str]:
+    """The end of an `except ... as name` deletes that name too."""
+    nodes = list(running_nodes(node))
+    caught = {n.name for n in nodes if isinstance(n, ast.ExceptHandler) and n.name}
+    return caught | {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Del}
 
 
 def _is_stored_name(node: ast.AST) -> bool:
