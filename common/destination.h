@@ -7,7 +7,7 @@
 
 namespace normkern {
 
-// The numbers are those of normkern/ops/quantize/encoding.py.
+// The numbers are those of normkern/_codes/encoding.py.
 enum class Scheme : int { kFp8Static, kFp8Rows, kFp8Groups, kNvfp4, kMxfp8, kMxfp4 };
 
 // The buffers are dense over the flattened rows, unless a stride says otherwise.

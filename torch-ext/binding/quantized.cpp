@@ -13,7 +13,6 @@ constexpr int kGroupShift = 8, kPaddingShift = 16;
 bool is_known(const Encoding& to) {
   switch (to.scheme) {
     case Scheme::kFp8Static:
-      return to.group_width == 1 && to.given_scale;
     case Scheme::kFp8Rows:
       return to.group_width == 1;
     case Scheme::kFp8Groups:
@@ -52,17 +51,26 @@ void check_given(const View& view, bool needed) {
 
 }  // namespace
 
+Encoding Format::unpack(int64_t encoding) {
+  Encoding options;
+  options.scheme = static_cast<Scheme>(encoding & 7);
+  options.group_width = std::max<int>(encoding >> kGroupShift & 255, 1);
+  options.power_of_two = encoding & kPowerOfTwo;
+  options.swizzled = options.scheme >= Scheme::kNvfp4 && encoding & kSwizzled;
+  if (!is_known(options)) refuse("format", "is not one that normkern knows");
+  return options;
+}
+
 Format::Format(const OptionalTensor& scale, int64_t encoding, double divisor)
     : given_scale("scale", scale),
+      options_(unpack(encoding)),
       column_major_(encoding & kColumnMajor),
       pad_rows_to_(std::max<int64_t>(encoding >> kPaddingShift, 1)) {
-  options_.scheme = static_cast<Scheme>(encoding & 7);
-  options_.group_width = std::max<int>(encoding >> kGroupShift & 255, 1);
   options_.given_scale = reinterpret_cast<const float*>(given_scale.data);
   options_.divisor = divisor;
-  options_.power_of_two = encoding & kPowerOfTwo;
-  options_.swizzled = has_blocks() && encoding & kSwizzled;
-  if (!is_known(options_)) refuse("format", "is not one that normkern knows");
+  if (options_.scheme == Scheme::kFp8Static && !options_.given_scale) {
+    refuse("format", "is not one that normkern knows");
+  }
 }
 
 void Format::check_rows(const View& rows) const {

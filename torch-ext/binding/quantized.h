@@ -24,10 +24,13 @@ struct QuantizedBuffers {
         block_scale("out.block_scale", block_scale) {}
 };
 
-// As normkern/ops/quantize/encoding.py packs it. `rows` below has the shape that is quantised.
+// As normkern/_codes/encoding.py packs it. `rows` below has the shape that is quantised.
 class Format {
  public:
   Format(const OptionalTensor& given_scale, int64_t encoding, double divisor);
+
+  // What the bits say, without any buffer.
+  static Encoding unpack(int64_t encoding);
 
   QuantizedTensors allocate(const View& rows) const;
 

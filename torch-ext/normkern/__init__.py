@@ -13,6 +13,7 @@ from .ops.activation import (
 )
 from .ops.groupnorm import channel_rmsnorm, groupnorm
 from .ops.layernorm import add_layernorm, layernorm, layernorm_quant
+from .ops.linear import quantized_linear
 from .ops.modulation import modulate, scaled_add
 from .ops.quantize.operators import quantize
 from .ops.rmsnorm import add_rmsnorm, gated_rmsnorm, inplace_rms_norm, rmsnorm, rmsnorm_quant
@@ -46,6 +47,7 @@ __all__ = [
     "patch_rmsnorm",
     "quantize",
     "quantize_model",
+    "quantized_linear",
     "rmsnorm",
     "rmsnorm_quant",
     "rmsnorm_rope",

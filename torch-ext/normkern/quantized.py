@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._codes.decoding import decode
+from ._codes.decoding import decode, scale_groups
 from ._codes.encoding import Encoding
 from ._codes.swizzle import unswizzle
 from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
@@ -47,17 +47,11 @@ class Quantized:
             if encoding.swizzled:
                 blocks = width // encoding.group_size
                 scales = unswizzle(scales, math.prod(leading), blocks).reshape(*leading, blocks)
-            values = _scale_groups(values, scales)
+            values = scale_groups(values, scales)
         if self.scale is not None:
             given = encoding.given_scale is not None
-            values = _scale_groups(values, self.scale.reshape(1) if given else self.scale)
+            values = scale_groups(values, self.scale.reshape(1) if given else self.scale)
         return values.to(dtype)
-
-
-def _scale_groups(values: Tensor, scales: Tensor) -> Tensor:
-    groups = scales.shape[-1]
-    grouped = values.unflatten(-1, (groups, values.shape[-1] // groups))
-    return (grouped * scales.unsqueeze(-1)).flatten(-2)
 
 
 for _class in (Quantized, FP8, NVFP4, MXFP8, MXFP4):

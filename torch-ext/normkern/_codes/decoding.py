@@ -22,3 +22,10 @@ def decode_e8m0(codes: Tensor) -> Tensor:
     # Code 0 is 2^-127, an fp32 subnormal.
     powers = (codes.int() << 23).clamp(min=1 << 22).view(torch.float32)
     return powers.masked_fill(codes == 255, torch.nan)
+
+
+def scale_groups(values: Tensor, scales: Tensor) -> Tensor:
+    """Each scale multiplies an equal run of the last dimension."""
+    groups = scales.shape[-1]
+    grouped = values.unflatten(-1, (groups, values.shape[-1] // groups))
+    return (grouped * scales.unsqueeze(-1)).flatten(-2)

@@ -1,0 +1,129 @@
+// How each format's codes become pairs of bf16 values.
+//
+// A code's bits move to where its exponent ends at the end of bf16's. That value is too small by a
+// fixed power of two, subnormal codes included, and one multiplication restores it.
+#pragma once
+
+#include "linear/linear.h"
+#include "linear/pairs.cuh"
+
+namespace normkern {
+
+// Pair i of a word has its codes i and i + kPairs.
+struct E2M1Codes {
+  static constexpr int kPairs = 4;
+  static constexpr int kTooSmallBy = 126;
+
+  static NORMKERN_DEVICE Pair pair(uint32_t word, int i) {
+    word >>= i / 2 * 8;
+    // The product holds two copies of each code: one for its sign, and one for its other bits.
+    const uint32_t copies = i % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040;
+    return copies & 0x81c081c0;
+  }
+};
+
+struct E4M3Codes {
+  static constexpr int kPairs = 2;
+  static constexpr int kTooSmallBy = 120;
+
+  static NORMKERN_DEVICE Pair pair(uint32_t word, int i) {
+    word <<= (1 - i) * 8;
+    const uint32_t magnitudes = word >> 4 & 0x07f007f0;
+    // Only the NaN code carries into bit 11. It then gets the rest of bf16's exponent bits.
+    const uint32_t nans = (magnitudes + 0x00100010) & 0x08000800;
+    return (word & 0x80008000) | (nans * 15 + magnitudes);
+  }
+};
+
+template <class Codes>
+NORMKERN_DEVICE Pair restored(Pair pair) {
+  return times(pair, pair_of_power(Codes::kTooSmallBy));
+}
+
+// Such a scale is bf16's exponent. With one more bit, 0 becomes 2^-127 and 255 a NaN.
+NORMKERN_DEVICE Pair e8m0_pair(uint32_t code) {
+  const bool is_extreme = ((code + 1) & 0xfe) == 0;
+  return (code << 7 | is_extreme << 6) * 0x00010001u;
+}
+
+// A lane takes 16 bytes of a row at a time, and with them one word of scales. A format says where
+// that word is, and what it does to a pair from word `word` of the four.
+template <class CodesType>
+struct Unscaled {
+  using Codes = CodesType;
+  static constexpr int kColumns = 4 * 2 * Codes::kPairs;
+  static constexpr float kUnit = 1.0f;        // What a decoded 1 is worth.
+  static constexpr bool kScalesSums = false;  // The word is an fp32 factor for a step's sums.
+
+  static NORMKERN_DEVICE const char* scales_of(const Weight&, int64_t row) { return nullptr; }
+
+  template <bool kAligned>
+  static NORMKERN_DEVICE uint32_t load_scales(const Weight&, const char*, unsigned column) {
+    return 0;
+  }
+
+  static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scales, int word) {
+    return restored<Codes>(pair);
+  }
+};
+
+using Fp8Rows = Unscaled<E4M3Codes>;
+
+// The four lanes of a row take 64 columns in a step, and those lie in one group.
+struct Fp8Groups : Unscaled<E4M3Codes> {
+  static constexpr bool kScalesSums = true;
+
+  static NORMKERN_DEVICE const char* scales_of(const Weight& weight, int64_t row) {
+    return reinterpret_cast<const char*>(weight.scale + row * weight.scale_row_stride);
+  }
+
+  template <bool kAligned>
+  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
+                                              unsigned column) {
+    const int64_t group = column >> weight.group_shift;
+    return reinterpret_cast<const uint32_t*>(scales)[group * weight.scale_group_stride];
+  }
+};
+
+template <class Codes>
+struct BlockScaled : Unscaled<Codes> {
+  static NORMKERN_DEVICE const char* scales_of(const Weight& weight, int64_t row) {
+    return weight.block_scales(row);
+  }
+};
+
+struct Nvfp4 : BlockScaled<E2M1Codes> {
+  // A scale times 2^126 could overflow. This leaves room for the largest, 448.
+  static constexpr int kHeadroom = 9;
+  static constexpr float kUnit = 1 << kHeadroom;
+
+  template <bool kAligned>
+  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
+                                              unsigned column) {
+    const auto* const at =
+        reinterpret_cast<const uint8_t*>(scales + weight.block_offset(column / 16));
+    if (kAligned) return *reinterpret_cast<const uint16_t*>(at);
+    return at[0] | (column + 16 < weight.width ? at[1] << 8 : 0);
+  }
+
+  static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scales, int word) {
+    const Pair both = restored<E4M3Codes>(E4M3Codes::pair(__byte_perm(scales, 0, 0x1404), 1));
+    const Pair factors = times(both, pair_of_power(Codes::kTooSmallBy - kHeadroom));
+    return times(pair, __byte_perm(factors, 0, word < 2 ? 0x1010 : 0x3232));
+  }
+};
+
+template <class Codes>
+struct Mx : BlockScaled<Codes> {
+  template <bool kAligned>
+  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
+                                              unsigned column) {
+    return *reinterpret_cast<const uint8_t*>(scales + weight.block_offset(column / 32));
+  }
+
+  static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scale, int word) {
+    return times(restored<Codes>(pair), e8m0_pair(scale));
+  }
+};
+
+}  // namespace normkern

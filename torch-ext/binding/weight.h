@@ -1,0 +1,141 @@
+// A quantised weight as an operator's arguments, checked and turned into a `Weight`.
+//
+// It is all inline, since a source file here would be compiled for every family's first call.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <list>
+
+#include "common/engine/plan.h"
+#include "linear/linear.h"
+#include "torch-ext/binding/checks.h"
+#include "torch-ext/binding/quantized.h"
+
+namespace normkern {
+
+// As normkern/ops/linear/weights.py packs it.
+#define NORMKERN_WEIGHT \
+  Tensor codes, OptionalTensor weight_scale, OptionalTensor weight_block_scale, int64_t encoding
+
+// Keeps the contiguous copies of tensors whose layouts the kernels cannot address.
+class DenseCopies {
+ public:
+  View of(const View& view);
+
+  // The view itself, if it has dense rows that are evenly spaced.
+  View with_even_rows(const View& view) { return row_stride(view) ? view : of(view); }
+
+  // In elements, if there is one.
+  static std::optional<int64_t> row_stride(const View& view);
+
+ private:
+  std::list<Tensor> copies_;  // A list, because views point into it.
+};
+
+struct WeightInputs {
+  View data, scale, block_scale;
+  Weight weight;
+
+  WeightInputs(const Tensor& codes, const OptionalTensor& weight_scale,
+               const OptionalTensor& weight_block_scale, int64_t encoding, const View& beside);
+
+ private:
+  void bind_scale();
+  void bind_block_scale();
+
+  DenseCopies copies_;
+};
+
+inline void check_given(const View& view, bool needed) {
+  if (static_cast<bool>(view) == needed) return;
+  refuse(view.name, std::string("must be ") + (needed ? "a tensor" : "None") + " in this format");
+}
+
+inline View DenseCopies::of(const View& view) {
+  Tensor& copy = copies_.emplace_back(view.new_like());
+  torch::stable::copy_(copy, *view.tensor);
+  return View(view.name, copy);
+}
+
+inline std::optional<int64_t> DenseCopies::row_stride(const View& view) {
+  if (view.width > 1 && view.strides[view.rank - 1] != 1) return std::nullopt;
+  std::optional<int64_t> stride;
+  int64_t rows_inside = 1;
+  for (int64_t dim = view.rank - 2; dim >= 0; rows_inside *= view.sizes[dim--]) {
+    if (view.sizes[dim] == 1) continue;
+    if (stride && view.strides[dim] != *stride * rows_inside) return std::nullopt;
+    stride = stride.value_or(view.strides[dim]);
+  }
+  return stride.value_or(view.width);
+}
+
+inline void check_shape(const View& view, const Sizes& shape) {
+  if (std::equal(shape.begin(), shape.end(), view.sizes, view.sizes + view.rank)) return;
+  std::string wanted;
+  for (const int64_t size : shape) wanted += (wanted.empty() ? "" : ", ") + std::to_string(size);
+  refuse(view.name, "must have shape [" + wanted + "], not " + shape_of(view));
+}
+
+inline WeightInputs::WeightInputs(const Tensor& codes, const OptionalTensor& weight_scale,
+                                  const OptionalTensor& weight_block_scale, int64_t encoding,
+                                  const View& beside)
+    : data("weight", codes),
+      scale("weight_scale", weight_scale),
+      block_scale("weight_block_scale", weight_block_scale) {
+  const Encoding options = Format::unpack(encoding);
+  weight.scheme = options.scheme;
+  weight.swizzled = options.swizzled;
+  weight.group_shift = __builtin_ctz(options.group_width);
+
+  for (const View* view : {&data, &scale, &block_scale}) check_device(*view, beside);
+  if (weight.four_bits() && data.dtype != aoti_torch_dtype_uint8()) {
+    refuse(data.name, "must have dtype torch.uint8");
+  } else if (!weight.four_bits() && data.dtype != aoti_torch_dtype_float8_e4m3fn()) {
+    refuse(data.name, "must have dtype torch.float8_e4m3fn");
+  }
+  const int64_t width = data.width * (weight.four_bits() ? 2 : 1);
+  if (data.rank != 2 || width == 0 || width > kMaxWidth) {
+    refuse(data.name, "must be a matrix, not have shape " + shape_of(data));
+  }
+  if (width % (1 << weight.group_shift) != 0) {
+    refuse(data.name, "must have whole blocks, not a width of " + std::to_string(width));
+  }
+  weight.rows = data.rows();
+  weight.width = width;
+  bind_scale();
+  bind_block_scale();
+  const View rows = copies_.with_even_rows(data);
+  weight.data = rows.data;
+  weight.stride = *DenseCopies::row_stride(rows);
+}
+
+inline void WeightInputs::bind_scale() {
+  check_given(scale, weight.scheme <= Scheme::kNvfp4);
+  if (!scale) return;
+  if (scale.dtype != aoti_torch_dtype_float32()) refuse(scale.name, "must have dtype float32");
+  weight.scale = reinterpret_cast<const float*>(scale.data);
+  const bool has_groups = weight.scheme == Scheme::kFp8Groups;
+  if (!has_groups && scale.rows() * scale.width == 1) return;
+  check_shape(scale, {weight.rows, has_groups ? weight.width >> weight.group_shift : 1});
+  weight.scale_row_stride = scale.strides[0];
+  weight.scale_group_stride = scale.strides[1];
+}
+
+inline void WeightInputs::bind_block_scale() {
+  check_given(block_scale, weight.scheme >= Scheme::kNvfp4);
+  if (!block_scale) return;
+  if (block_scale.element_bytes != 1) refuse(block_scale.name, "must have a dtype of one byte");
+  const int64_t blocks = weight.width >> weight.group_shift;
+  check_shape(block_scale, weight.swizzled ? Sizes{round_up(weight.rows, kTileRows),
+                                                   round_up(blocks, kTileScales)}
+                                           : Sizes{weight.rows, blocks});
+  const bool is_addressable = weight.swizzled ? block_scale.tensor->is_contiguous()
+                                              : !!DenseCopies::row_stride(block_scale);
+  const View rows = is_addressable ? block_scale : copies_.of(block_scale);
+  weight.block_scale = rows.data;
+  weight.block_row_stride = *DenseCopies::row_stride(rows);
+}
+
+}  // namespace normkern
