@@ -262,6 +262,7 @@ class Unnamed(Parts):
         ("not_at_all", 0),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_rotation_is_found_by_what_it_computes(forward, count, device):
     model = type("Model", (Unnamed,), {"forward": getattr(Unnamed, forward)})()
     stock, patched, report = twins(model.to(device, torch.bfloat16))

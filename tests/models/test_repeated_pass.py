@@ -100,3 +100,27 @@ def test_a_language_model(observer, observed, device):
     stock, patched, _ = twins(zoo.qwen3().to(device).train())
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     check(stock, patched, zoo.run_text, observer, observed)
+
+
+class Kept(Adapted):
+    """Its gate cannot wait if the caller keeps the activation's input."""
+
+    def forward(self, x, kept):
+        gate = self.mlp.a(x)
+        kept += [gate] * len(kept)
+        activated = nn.functional.silu(gate)
+        del gate
+        return activated * self.mlp.b(x)
+
+
+def test_a_module_that_is_fused_in_only_the_first_of_two_calls(device):
+    stock, patched, _ = twins(Kept().to(device))
+    x = normal(2, 9, WIDTH, device=device, dtype=torch.float32).requires_grad_()
+
+    def run(model):
+        return checkpoint(lambda: model(x, []) + model(x, [None]), use_reentrant=False)
+
+    check(stock, patched, run, "FlopCounterMode", "neither")
+    with Launches() as seen:
+        run(patched)
+    assert seen.counts == {"act_and_mul": 1}

@@ -10,44 +10,57 @@ first pass records each obstacle to a fusion, and the repeated pass meets exactl
 from __future__ import annotations
 
 import inspect
+import math
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-# For each obstacle, such as the id of a module with hooks, the checkpoints that have met it.
-obstacles: dict[Hashable, set[int]] = {}
+# For each obstacle, such as the id of a module with hooks, the checkpoints that have met it, and
+# how many tensors each had saved by then. An earlier call of the same module may have been fused.
+obstacles: dict[Hashable, dict[int, int]] = {}
+
+
+class _Pass(NamedTuple):
+    checkpoint: Any
+    is_repeated: bool
+    saved: int  # The number of tensors so far.
 
 
 def as_in_first_pass(key: Hashable, is_obstacle: bool) -> bool:
     """`is_obstacle`, except in a repeated pass, which gets the first pass's answer."""
     if not is_obstacle and key not in obstacles:
         return False
-    checkpoint, is_repeated = _current_pass()
-    if checkpoint is None:
+    current = _current_pass()
+    if current is None:
         return is_obstacle
-    was_obstacle = id(checkpoint) in obstacles.get(key, ())
-    if is_repeated or was_obstacle or not is_obstacle:
+    checkpoint = id(current.checkpoint)
+    was_obstacle = obstacles.get(key, {}).get(checkpoint, math.inf) <= current.saved
+    if current.is_repeated or was_obstacle or not is_obstacle:
         return was_obstacle
-    obstacles.setdefault(key, set()).add(id(checkpoint))
-    weakref.finalize(checkpoint, _forget, key, id(checkpoint))
+    obstacles.setdefault(key, {})[checkpoint] = current.saved
+    weakref.finalize(current.checkpoint, _forget, key, checkpoint)
     return True
 
 
 def _forget(key: Hashable, checkpoint: int) -> None:
-    obstacles[key].discard(checkpoint)
+    del obstacles[key][checkpoint]
     if not obstacles[key]:
         del obstacles[key]
 
 
-def _current_pass() -> tuple[Any, bool]:
-    """The checkpoint that receives the tensors which are saved now, and whether it is repeating."""
+def _current_pass() -> _Pass | None:
+    """Of the checkpoint that receives the tensors which are saved now."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     pack = hooks and inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-        return None, False
+        return None
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or ()))
     if "target_frame_ref" in cells:
-        return cells["target_frame_ref"].cell_contents(), True
-    return cells["frame"].cell_contents if "frame" in cells else None, False
+        frame = cells["target_frame_ref"].cell_contents()
+        return _Pass(frame, True, frame.recomp_counter[cells["gid"].cell_contents])
+    if "frame" in cells:
+        frame = cells["frame"].cell_contents
+        return _Pass(frame, False, len(frame.weak_holders))
+    return None

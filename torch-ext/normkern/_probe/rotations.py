@@ -151,6 +151,8 @@ def _sample(sampler: Sampler, outline: Outline, device: torch.device) -> Tensor:
 
 def _find_turn(tensors: list[Tensor], position: int, first_table: int, expected: Tensor) -> Turn:
     x = tensors[position]
+    if expected.is_complex():
+        raise Skip("its results are complex")
     if x.shape != expected.shape or x.stride(-1) != 1:
         raise Skip("its results do not have its arguments' shapes, in dense rows")
     in_fp32 = [t.to(torch.complex64 if t.is_complex() else torch.float32) for t in tensors]
