@@ -11,8 +11,9 @@ from {package}.drawn_parts import Parts, apply_rotary, listed
 class Model(Parts):
 """
 
-# In these, `$v` is a variable, `$e` an expression, `$c` a condition and `$b` a block. `$t` is one
-# variable throughout a template.
+# In these, `$v` is a variable, `$e` an expression, `$c` a condition, `$s` a statement and `$b` a
+# block. The block of a `$loop` may jump, and a `$failing` one may raise. `$t` is one variable
+# throughout a template.
 STEPS = [
     "$v + $v",
     "$e + $e",

@@ -75,7 +75,7 @@ def check(seed, folder):
     return seen.counts
 
 
-@pytest.mark.parametrize("first", range(0, 80, SEEDS_IN_A_TEST))
+@pytest.mark.parametrize("first", range(0, 160, SEEDS_IN_A_TEST))
 def test_drawn_forwards(first, tmp_path):
     counts = [check(seed, tmp_path) for seed in range(first, first + SEEDS_IN_A_TEST)]
     assert sum("add_rmsnorm" in launched for launched in counts) >= SEEDS_IN_A_TEST // 2

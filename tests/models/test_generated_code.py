@@ -1,8 +1,10 @@
 """The generated code can be read, and a debugger or a coverage tool sees the model's own lines."""
 
 import ast
+import gc
 import importlib.util
 import inspect
+import linecache
 import sys
 import time
 import traceback
@@ -12,6 +14,7 @@ import torch
 from torch import nn
 
 import normkern as nk
+from normkern._plans import cache, generated
 
 from . import expressions, zoo
 from .compare import Launches, assert_same, normal, twins
@@ -41,6 +44,27 @@ def test_the_report_shows_a_processor():
     _, patched, report = twins(zoo.flux())
     zoo.run_flux(patched)
     assert "def __call__(self, attn" in report.source("transformer_blocks.0.attn")
+
+
+def apply_rotary_scaled(x, factor):
+    return x * factor
+
+
+def test_an_argument_that_changes_in_every_call_fills_no_cache(monkeypatch):
+    class Model(Parts):
+        def forward(self, x, factor):
+            return apply_rotary_scaled(self.norm(x), factor)
+
+    monkeypatch.setattr(cache, "_MOST_KEYS", 8)
+    _, patched, report = twins(Model())
+    x = two_inputs()[0][0, :1]
+    gc.collect()
+    before = len(linecache.cache)
+    for step in range(generated._MOST_TEXTS + 200):
+        patched(x, step + 0.5)
+    assert len(linecache.cache) - before < generated._MOST_TEXTS + 100
+    linecache.clearcache()
+    assert 0 < report.source("").count("def plan") <= 8
 
 
 def test_a_shape_error_is_blamed_on_its_own_line():

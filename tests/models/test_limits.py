@@ -1,4 +1,4 @@
-"""The two limits that the docs state."""
+"""Limits that the docs state."""
 
 import pytest
 import torch

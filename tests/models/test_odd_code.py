@@ -44,6 +44,9 @@ class Odd(Parts):
     def normalised(self, x, factor=1):
         return self.norm(x) * factor
 
+    def gated(self, x, y):
+        return F.silu(y) * y + x.sin()
+
     def normalised_without_gradient(self, x):
         with torch.no_grad():
             return self.norm(x)
@@ -476,6 +479,27 @@ def a_sum_that_outlives_a_mode(self, a, b):
     return total + y
 
 
+def applied(module, method, x, y):
+    total = x + y
+    return method(total, y) + module.norm(total)
+
+
+@odd
+def a_method_that_is_passed_on(self, a, b):
+    return applied(self, self.gated, a, b)
+
+
+@odd
+def a_size_in_a_tensor(self, a, b):
+    """The two views have one signature, and only the second is broadcast against the tables."""
+    results, table = [], b[0, :3].detach()
+    for groups in torch.tensor([3, 9]):
+        rows = self.norm(a[0]).view(groups, -1, WIDTH)
+        rows = expressions.apply_rotary(rows, table, table)
+        results.append(rows)
+    return results
+
+
 # The fused operators that run. The other forwards put steps off, and then run them as written.
 FUSED = {
     "a_write_to_the_weight": "modulate",
@@ -503,6 +527,7 @@ FUSED = {
     "an_annotation_without_a_value": "add_rmsnorm",
     "an_inner_function_with_the_same_variable": "add_rmsnorm",
     "a_sum_that_outlives_a_mode": "add_rmsnorm",
+    "a_method_that_is_passed_on": "scaled_add",
 }
 # Other code could ask for the gradient of the sum, so these are not fused in training.
 SUM_ESCAPES = ["a_sum_that_outlives_a_mode", "a_loop", "a_hook_on_the_sum"]

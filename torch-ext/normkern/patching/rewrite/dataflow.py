@@ -193,7 +193,8 @@ class Flow:
 
     def _helper(self, node: ast.Call, callee: Meaning, parts: Parts) -> Helper:
         is_method = callee.kind is Other.METHOD
-        receiver = [node.func.value] if is_method and isinstance(node.func, ast.Attribute) else []
+        # A method that comes from a variable has a receiver too, of which nothing is known.
+        receiver = [getattr(node.func, "value", ast.Constant(None))] if is_method else []
         code = callee.detail.__code__
         given = dict(zip(code.co_varnames[: code.co_argcount], receiver + positional(node.args)))
         named = code.co_varnames[

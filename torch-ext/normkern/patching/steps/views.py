@@ -41,6 +41,12 @@ class _ViewCall(Site[View]):
         view = View(self.method, args, kwargs)
         return Facts(node.operands, view, x.dtype, view, stock_ops=0)
 
+    def alone(self, node: Node, plan: Planning) -> Any:
+        """A size may be given as a tensor, whose value is not in the signature."""
+        values = map(plan.value, node.parts)
+        is_predictable = _are_sizes(node.parts[1:])
+        return plan.recording.call_model(self.as_written, *values, is_predictable=is_predictable)
+
 
 class Split(_ViewCall):
     """It cuts rows into heads."""
