@@ -6,6 +6,7 @@ from ops.support.tensors import FP32
 
 from .families.activation import cases as activation
 from .families.groupnorm import cases as groupnorm
+from .families.linear import cases as linear
 from .families.modulation import cases as modulation
 from .families.norm import cases as norm
 from .families.quantize import cases as quantize
@@ -19,6 +20,7 @@ FAMILIES = {
     "rope": rope.FAMILY,
     "modulation": modulation.FAMILY,
     "groupnorm": groupnorm.FAMILY,
+    "linear": linear.FAMILY,
 }
 
 

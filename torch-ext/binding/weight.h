@@ -126,7 +126,14 @@ inline void WeightInputs::bind_scale() {
 inline void WeightInputs::bind_block_scale() {
   check_given(block_scale, weight.scheme >= Scheme::kNvfp4);
   if (!block_scale) return;
-  if (block_scale.element_bytes != 1) refuse(block_scale.name, "must have a dtype of one byte");
+  // The stable ABI cannot name e8m0, so any other byte but NVFP4's passes for it.
+  const bool is_nvfp4 = weight.scheme == Scheme::kNvfp4;
+  const bool agrees = (block_scale.dtype == aoti_torch_dtype_float8_e4m3fn()) == is_nvfp4;
+  if (block_scale.dtype != aoti_torch_dtype_uint8() &&
+      !(agrees && block_scale.element_bytes == 1)) {
+    refuse(block_scale.name, is_nvfp4 ? "must have dtype torch.float8_e4m3fn"
+                                      : "must have dtype torch.float8_e8m0fnu");
+  }
   const int64_t blocks = weight.width >> weight.group_shift;
   check_shape(block_scale, weight.swizzled ? Sizes{round_up(weight.rows, kTileRows),
                                                    round_up(blocks, kTileScales)}

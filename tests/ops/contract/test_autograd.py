@@ -19,6 +19,7 @@ from ops.support.case import Promise
 from ops.support.compare import assert_identical, named
 from ops.support.marks import each
 from ops.support.probes import OperatorCalls
+from ops.support.quantized import weight_parts
 from ops.support.tensors import BF16, FP32, map_tensors, tensors_of
 
 
@@ -29,7 +30,8 @@ def test_needing_a_gradient_changes_no_bit_and_saves_only_arguments_and_the_sum(
         result = named(case.op(**with_leaves(arguments)))
     assert_identical(result, case.op(**arguments))
     if Promise.SAVES_ONLY_ARGUMENTS not in case.exemptions:
-        held = [*tensors_of(arguments).values(), result.get("summed", arguments["input"])]
+        given = {**tensors_of(arguments), **weight_parts(arguments)}
+        held = [*given.values(), result.get("summed", arguments["input"])]
         assert saved and {t.data_ptr() for t in saved} <= {t.data_ptr() for t in held}
 
 

@@ -5,9 +5,9 @@ import torch
 from ops.registry import EACH_KERNEL, EACH_KERNEL_AND_FORMAT, EACH_OPTION
 from ops.support.backward import both_ways, gradients, incoming_for
 from ops.support.compare import assert_identical, assert_same_kind, named
-from ops.support.formats import format_on
 from ops.support.marks import each
 from ops.support.placement import place
+from ops.support.quantized import with_options_on
 from ops.support.tensors import map_tensors, tensors_of
 from ops.support.tracing import KeywordCall, compile_whole
 
@@ -65,9 +65,7 @@ def on_meta(tensor):
 
 def assert_predicted(case, real, names, where=""):
     __tracebackhide__ = True
-    meta = map_tensors(on_meta, real)
-    if "format" in real:
-        meta["format"] = format_on("meta", real["format"])
+    meta = with_options_on("meta", map_tensors(on_meta, real))
     predicted, expected = (both_ways(case.op, arguments, names) for arguments in (meta, real))
     assert_same_kind(predicted, expected, where)
     for name, tensor in predicted.items():
@@ -79,7 +77,7 @@ def test_meta_tensors_predict_the_result_the_gradients_and_their_strides(case, d
     real = case.arguments(case.shapes.traced[0], device)
     assert_predicted(case, real, names=[])
     if case.formula:
-        meta = map_tensors(on_meta, real)
+        meta = with_options_on("meta", map_tensors(on_meta, real))
         assert_same_kind(gradients(case.op, meta, named(case.op(**meta))), tensors_of(real))
     real = case.arguments(case.shapes.strided[-1], device)
     for name, layout in case.layouts.items():

@@ -7,6 +7,7 @@ import torch
 
 import normkern as nk
 from ops.registry import EACH_KERNEL, EACH_OP, EACH_OPTION, differentiable, taking
+from ops.support.case import Promise
 from ops.support.marks import each
 from ops.support.refusals import GoodCall, another_device, assert_raises_untouched
 from ops.support.tensors import BF16, FP16, FP32, randn, tensors_of
@@ -20,6 +21,12 @@ IN_16_BITS = {
     if case.op is not nk.quantize and (name in EACH_KERNEL or case.dtype != FP32)
 }
 WITH_OUT = taking("out", differentiable(EACH_KERNEL))
+# The weight of a product is a matrix, and does not broadcast.
+WITH_PARAMETER = {
+    name: case
+    for name, case in taking("weight", EACH_OP).items()
+    if case.op is not nk.quantized_linear
+}
 # An option that several ops have means the same in each.
 BAD_OPTIONS = {
     "eps": [-1e-6, math.nan, None, "1e-6"],
@@ -71,7 +78,7 @@ def spoilt(tensor, input):
 @each("case", EACH_KERNEL)
 def test_input(case, device):
     for good in good_calls(case, device):
-        x = good.arguments["input"]
+        x, tensors = good.arguments["input"], tensors_of(good.arguments)
         too_wide = [0, *[1] * (x.dim() - 1)]
         too_wide[case.row_dim] = 2**25 + 256
         for why, bad in {**no_dense_tensor(x), "nothing": None}.items():
@@ -86,7 +93,7 @@ def test_input(case, device):
         }.items():
             good.assert_refuses("input", why, input=bad)
             # Here the other tensors agree with the input, so that only its own check can fail.
-            absent = {name: None for name in ("weight", "bias") if name in good.arguments}
+            absent = {name: None for name in ("weight", "bias") if name in tensors}
             alike = dict.fromkeys(case.row_operands(), bad)
             good.assert_refuses("input", f"{why} throughout", **absent, **alike)
 
@@ -97,14 +104,17 @@ def test_other_tensors(case, device):
         tensors = tensors_of(good.forms[-1])
         input = tensors.pop("input")
         for name, tensor in tensors.items():
-            for why, bad in spoilt(tensor, input).items():
+            versions = spoilt(tensor, input)
+            if Promise.ONE_16_BIT_DTYPE in case.exemptions and name != "out":
+                del versions["the other 16-bit dtype"]
+            for why, bad in versions.items():
                 good.assert_refuses(name, why, **{name: bad})
         if "out" in tensors:
             other = BF16 if good.out.dtype == FP32 else FP32
             good.assert_refuses_options({"out": [good.out.to(other), good.out[:1].clone()]})
 
 
-@each("case", taking("weight", EACH_OP))
+@each("case", WITH_PARAMETER)
 def test_a_parameter_never_enlarges_the_input(case, device):
     good = GoodCall(case, (1, *case.shapes.routes[0][1:]), device)
     weight, rank = good.arguments["weight"], good.arguments["input"].dim()

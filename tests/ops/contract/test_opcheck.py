@@ -1,5 +1,7 @@
 """`torch.library.opcheck` on every operator, with the arguments that the public ops give it."""
 
+import re
+
 import pytest
 import torch
 
@@ -46,8 +48,7 @@ def checkable(argument, differentiable):
 
 
 def opcheck(operator, arguments):
-    parts = ("_out", "_backward", "quant", "limits")
-    trains = not any(part in operator.name() for part in parts)
+    trains = not re.search(r"_out|_backward|quant(?!ized_linear)|limits|decode", operator.name())
     torch.library.opcheck(operator, tuple(checkable(argument, trains) for argument in arguments))
 
 

@@ -9,10 +9,10 @@ from ops.registry import EACH_KERNEL, EACH_OP, differentiable
 from ops.support.backward import both_ways, gradients, with_incoming
 from ops.support.case import distinct
 from ops.support.compare import assert_identical, named
-from ops.support.formats import format_on
 from ops.support.late_copy import DELAY_CYCLES
 from ops.support.marks import each
 from ops.support.probes import capture
+from ops.support.quantized import weight_parts, with_options_on
 from ops.support.tensors import map_tensors, tensors_of
 
 
@@ -66,7 +66,7 @@ def test_nothing_is_read_before_the_previous_kernel_ends(case, cuda, late_copy):
     for shape in case.shapes.launches:
         arguments = case.arguments(shape, cuda)
         expected = map_tensors(torch.clone, named(case.op(**arguments)))
-        for name, tensor in everything_read(arguments).items():
+        for name, tensor in {**everything_read(arguments), **weight_parts(arguments)}.items():
             write_late(tensor, late_copy)
             assert_identical(case.op(**arguments), expected, f"{shape}, late {name}")
 
@@ -103,8 +103,7 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one(cuda):
     for where, case in EACH_KERNEL.items():
         arguments = case.arguments(case.shapes.several_blocks, torch.device("cuda:0"))
         moved, names = map_tensors(lambda t: t.to("cuda:1"), arguments), case.trained(arguments)
-        if "format" in arguments:
-            moved["format"] = format_on("cuda:1", arguments["format"])
+        moved = with_options_on("cuda:1", moved)
         with torch.cuda.device(0):
             found = both_ways(case.op, moved, names)
             assert torch.cuda.current_device() == 0, where

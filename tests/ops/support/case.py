@@ -27,6 +27,7 @@ class Promise(enum.Flag):
     RESULT_BY_SAMPLE = enum.auto()  # Each tensor of the result can be sliced like the input.
     SAVES_ONLY_ARGUMENTS = enum.auto()
     SYMBOLIC_TRACE = enum.auto()
+    ONE_16_BIT_DTYPE = enum.auto()  # Beside a 16-bit input, the other 16-bit dtype is refused.
 
 
 class OpCase(abc.ABC):

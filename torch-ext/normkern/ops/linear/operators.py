@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -41,9 +42,13 @@ def _allocate(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
 
 
 def _pieces(rows: int, width: int) -> list[tuple[int, int]]:
-    """The first row of each, and their number."""
+    """The first row of each, and their number. A weight without rows is one empty piece."""
     count = max(1, _PIECE // width)
-    return [(first, min(count, rows - first)) for first in range(0, rows, count)]
+    return [(first, min(count, rows - first)) for first in range(0, max(rows, 1), count)]
+
+
+def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def _product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
@@ -52,7 +57,7 @@ def _product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
     x = input.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if input_scale is not None:
         x *= input_scale.reshape(1) if input_scale.numel() == 1 else input_scale
-    with torch.autocast(input.device.type, enabled=False):
+    with _without_autocast(input):
         for first, count in _pieces(out.shape[-1], input.shape[-1]):
             sums = F.linear(x, weight.decode(first, count).contiguous())
             out.narrow(-1, first, count).copy_(
@@ -70,15 +75,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """It decodes the weight again in pieces, rounded to the gradient's dtype."""
     weight, of_input, of_bias = (*ctx.saved_tensors, ctx.bits), None, None
     if ctx.needs_input_grad[0]:
-        terms = (
-            grad.narrow(-1, *piece) @ decode_weight(*weight, *piece, DTYPES[grad.dtype])
-            for piece in _pieces(grad.shape[-1], ctx.width)
-        )
-        of_input = next(terms, None)
-        for term in terms:
-            of_input = term.float() + of_input
+        with _without_autocast(grad):
+            for piece in _pieces(grad.shape[-1], ctx.width):
+                term = grad.narrow(-1, *piece) @ decode_weight(*weight, *piece, DTYPES[grad.dtype])
+                of_input = term if of_input is None else term.float() + of_input
     if ctx.needs_input_grad[6]:
-        of_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+        of_bias = grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=torch.float32)
     return of_input, None, None, None, None, None, of_bias, None
 
 

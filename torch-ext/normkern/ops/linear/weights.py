@@ -11,6 +11,7 @@ from ..._codes import decoding, encoding
 from ..._codes.encoding import Encoding
 from ..._codes.swizzle import swizzled_shape, unswizzle
 from ..._dispatch import checks
+from ...formats import Format
 from ...quantized import Quantized
 
 SCHEMA = "Tensor weight, Tensor? weight_scale, Tensor? weight_block_scale, int encoding"
@@ -23,6 +24,8 @@ DTYPES = {dtype: code for code, dtype in enumerate((None, *checks.FLOATS))}
 def packed(weight: Quantized) -> Packed:
     if not isinstance(weight, Quantized):
         raise ValueError(f"weight must be a Quantized, not {type(weight).__name__}")
+    if not isinstance(weight.format, Format):
+        raise ValueError(f"weight must have a Format, not {type(weight.format).__name__}")
     blocks = weight.block_scale
     if torch.compiler.is_compiling() and blocks is not None:
         blocks = blocks.view(torch.uint8)  # Inductor cannot pass e8m0 to an operator.
@@ -46,9 +49,10 @@ class Matrix(NamedTuple):
         has_four_bits = scheme in (encoding.NVFP4_BLOCKS, encoding.MXFP4_BLOCKS)
         checks.has_device("weight", self.data, device)
         checks.has_dtype("weight", self.data, torch.uint8 if has_four_bits else torch.float8_e4m3fn)
-        if self.data.dim() != 2 or self.data.shape[1] == 0:
+        columns_in_byte = 2 if has_four_bits else 1
+        if self.data.dim() != 2 or not 0 < self.data.shape[1] * columns_in_byte <= checks.MAX_WIDTH:
             raise ValueError(f"weight must be a matrix, not have shape {list(self.data.shape)}")
-        rows, width = self.data.shape[0], self.data.shape[1] * (2 if has_four_bits else 1)
+        rows, width = self.data.shape[0], self.data.shape[1] * columns_in_byte
         if width % self.encoding.group_size != 0:
             raise ValueError(f"weight must have whole blocks, not a width of {width}")
         groups = (rows, width // self.encoding.group_size)
@@ -61,7 +65,7 @@ class Matrix(NamedTuple):
                 checks.has_shape("weight_scale", self.scale, shape)
         _is_given("weight_block_scale", self.block_scale, device, scheme >= encoding.NVFP4_BLOCKS)
         if self.block_scale is not None:
-            checks.has_dtype("weight_block_scale", self.block_scale, self._block_dtype, torch.uint8)
+            self._check_block_dtype(self.block_scale.dtype)
             shape = swizzled_shape(*groups) if self.encoding.swizzled else groups
             checks.has_shape("weight_block_scale", self.block_scale, shape)
         return rows, width
@@ -84,6 +88,12 @@ class Matrix(NamedTuple):
                 values, self.scale.reshape(1) if is_shared else self.scale[chosen]
             )
         return values
+
+    def _check_block_dtype(self, dtype: torch.dtype) -> None:
+        """The binding cannot name e8m0, so both take any other byte but NVFP4's for it."""
+        agrees = (dtype == torch.float8_e4m3fn) == (self._block_dtype == torch.float8_e4m3fn)
+        if dtype != torch.uint8 and not (agrees and dtype.itemsize == 1):
+            raise ValueError(f"weight_block_scale must have dtype {self._block_dtype}, not {dtype}")
 
     @property
     def _block_dtype(self) -> torch.dtype:
