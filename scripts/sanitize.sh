@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs every kernel under compute-sanitizer with $PYTHON, and fails on any finding or missed kernel.
 # Arguments name the tools. SHARDS is the processes for each, and LOGS the folder for their output.
+# FAMILY confines it to the kernels of one table in build.toml.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -22,7 +23,8 @@ sanitize() {
   exec env PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout --kill-after 5 "${TIME_LIMIT:-300}" \
     compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --report-api-errors no \
     --show-backtrace device --print-limit 50 --port "$port" \
-    "$python" -m sanitizer run "$logs/chosen.json" --shard "$shard" --shards "$shards"
+    "$python" -m sanitizer run "$logs/chosen.json" --shard "$shard" --shards "$shards" \
+    ${FAMILY:+--family "$FAMILY"}
 }
 
 # Racecheck's warnings count as findings, and so does a run that ends without a summary.
@@ -32,7 +34,7 @@ mkdir -p "$logs"
 rm -f "$logs/chosen.json"
 failed=
 stage survey
-"$python" -m sanitizer survey "$logs/chosen.json" || failed+=" survey"
+"$python" -m sanitizer survey "$logs/chosen.json" ${FAMILY:+--family "$FAMILY"} || failed+=" survey"
 
 stage "$*"
 names=() pids=()

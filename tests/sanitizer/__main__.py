@@ -11,11 +11,11 @@ import torch
 DEVICE = torch.device("cuda")
 
 
-def survey(chosen_file):
+def survey(chosen_file, family):
     from . import survey
     from .sweep import sweep
 
-    calls, library = sweep(), survey.library_path()
+    calls, library = sweep(family), survey.library_path(family)
     kernels = survey.trace_kernels(calls, DEVICE, chosen_file.with_name("trace.json"))
     launches = survey.by_call(kernels, calls)
     chosen = survey.choose(calls, launches)
@@ -32,11 +32,11 @@ def survey(chosen_file):
     return 1 if missed or not compiled else 0
 
 
-def run(chosen_file, shard, shards):
+def run(chosen_file, family, shard, shards):
     from .launch import launch
     from .sweep import sweep
 
-    calls = sweep()
+    calls = sweep(family)
     # Where the profiler does not work the script fails, but a sample is still worth checking.
     sample = range(0, len(calls), 11)
     chosen = json.loads(chosen_file.read_text()) if chosen_file.exists() else sample
@@ -55,13 +55,14 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m sanitizer", description=__doc__)
     parser.add_argument("step", choices=["survey", "run"])
     parser.add_argument("chosen", type=Path, help="the file that survey writes and run reads")
+    parser.add_argument("--family", help="a [kernel.*] table of build.toml; by default all")
     parser.add_argument("--shard", type=int, default=0)
     parser.add_argument("--shards", type=int, default=1)
     options = parser.parse_args()
     local_variant.import_as_normkern()  # Before anything imports normkern.
     if options.step == "survey":
-        return survey(options.chosen)
-    return run(options.chosen, options.shard, options.shards)
+        return survey(options.chosen, options.family)
+    return run(options.chosen, options.family, options.shard, options.shards)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Makes one call of the sweep. It runs one operator, and launches no kernel of PyTorch's."""
+"""Makes one call of the sweep. It runs one operator, and no kernel of PyTorch's but a matmul."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from normkern.ops.norm import gradients
 from normkern.ops.rope import fused
 from normkern.ops.rope.options import Rotation
 
+from .products import launch_product
+
 PARAMETERS = ("weight", "bias", "input_scale", "scale", "shift")
 TABLES = ("cos", "sin")
 NOISE = 2**20
@@ -41,6 +43,8 @@ def empty_buffer(size, dtype, device):
 
 def launch(call, device, make_buffer=random_buffer):
     """Returns the tensors that the call wrote."""
+    if "weight_rows" in call.options:
+        return launch_product(call, device, make_buffer, empty_buffer)
 
     def tensor(name, make=make_buffer):
         shape = _shape(call, name)

@@ -21,9 +21,13 @@ FULL_CLUSTER = 8
 MARKER = "bitwise_not"  # The kernel that is launched before each call, to tell the calls apart.
 
 
-def library_path():
-    """The prebuilt binary, or the folder in which the cache keeps the families."""
-    return builds.load().library
+def library_path(family=None):
+    """The prebuilt binary, or the folder in which the cache keeps the families, or one of them."""
+    if family is None:
+        return builds.load().library
+    if builds.prebuilt_library():
+        sys.exit("a prebuilt binary does not say which of its kernels belong to a family")
+    return load_kernels(family)[family]
 
 
 def compiled_kernels(library):
@@ -87,6 +91,9 @@ def missed_kernels(compiled, launches):
 
 def _traits(call, launched):
     """What sends one kernel down different branches."""
+    if "weight_rows" in call.options:
+        yield from _traits_of_product(call, launched)
+        return
     (threads, rows_per_block, _), blocks = launched["block"], launched["grid"][0]
     team = sum(threads > limit for limit in (31, 32, 256))  # Lanes, a warp, warps, many warps.
     groups = -(-call.rows // rows_per_block)
@@ -103,6 +110,14 @@ def _traits(call, launched):
     yield "whole chunks of pixels", call.options.get("pixels", 0) % 8 == 0
     yield "eps", call.options.get("eps_on")
     yield "several heads", call.options.get("heads", 1) > 1
+
+
+def _traits_of_product(call, launched):
+    _, warps_in_a_row, groups_of_rows = launched["block"]
+    yield "warps", warps_in_a_row, groups_of_rows
+    yield "format and edges", call.format, call.offset > 0, call.width % 32
+    yield "several steps", call.width > 128, call.width > 4096
+    yield "dtypes", *call.dtypes.values()
 
 
 def _plain_name(name):

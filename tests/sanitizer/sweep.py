@@ -7,6 +7,8 @@ import math
 import random
 from typing import NamedTuple
 
+import torch
+from ops.families.linear.paths import MANY_TOKENS
 from ops.families.rope.cases import PAIRINGS
 from ops.support.formats import ALL_FORMATS, widths_for
 from ops.support.shapes import PLANS
@@ -18,7 +20,25 @@ WIDTHS = (8, 72, 264, 512, 768, 1024, 1528, 2056, 4096, 7168, 16_384, 40_008, 13
 # The many-rows plan counts more elements than this as many, and loops over them when persistent.
 MANY_ELEMENTS = 8192
 MAX_COLUMN_CHANNELS = 4096
+# Of a product: less than a step, some steps and a part, and several steps for each of its warps.
+PRODUCT_WIDTHS = (32, 416, 4256)
+# The weight's rows end inside a tile, and one multiprocessor counts these as few and as many.
+TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (37, 21), (MANY_TOKENS + 1, 141))
 PLAN_NAMES = [name for name in PLANS if name != "default plan"]
+# The first of these words that an op's name contains tells its family.
+FAMILY_BY_WORD = (
+    ("linear", "linear"),
+    ("decode_weight", "linear"),
+    ("rope", "rope"),
+    ("groupnorm", "groupnorm"),
+    ("channel", "groupnorm"),
+    ("modulat", "modulation"),
+    ("scaled_add", "modulation"),
+    ("and_mul", "activation"),
+    ("quantize", "quantize"),
+    ("layernorm", "layernorm"),
+    ("rmsnorm", "rmsnorm"),
+)
 
 
 class Call(NamedTuple):
@@ -162,11 +182,37 @@ def _image_calls():
         yield Call(op, dtypes, options, None, rows, width, offset, plan)
 
 
+def _product_calls():
+    """Those of many tokens are few, since a sanitizer also slows PyTorch's matmul."""
+    dtypes = (*DTYPES.values(), torch.float8_e4m3fn)
+    edges = ((0, 0), (0, -1), (0, -16), (1, 0))
+    for format, dtype, width, (offset, excess), (tokens, rows), plan in itertools.product(
+        ALL_FORMATS, dtypes, PRODUCT_WIDTHS, edges, TOKENS_AND_WEIGHT_ROWS, PLAN_NAMES[:2]
+    ):
+        is_plain = (offset, excess) == (0, 0)
+        if (tokens > MANY_TOKENS and width > 32) or (not is_plain and plan != PLAN_NAMES[0]):
+            continue
+        if excess and widths_for(ALL_FORMATS[format], [width + excess]) != [width + excess]:
+            continue
+        (width,) = widths_for(ALL_FORMATS[format], [width + excess])
+        rest = ({"weight_rows": rows}, format, tokens, width, offset, plan)
+        bias = FP32 if dtype == FP16 else BF16  # The result has its dtype.
+        yield Call("quantized_linear", {"input": dtype, "bias": bias}, *rest)
+        if tokens == 3 and dtype in DTYPES.values():
+            yield Call("decode_weight", {"input": dtype}, *rest)
+
+
+def family_of(call):
+    """The table in build.toml that has the call's kernels."""
+    suffix = "_quant" if call.op.endswith("_quant") else ""
+    return next(family for word, family in FAMILY_BY_WORD if word in call.op) + suffix
+
+
 def _rows(width, plan):
     return 3 if plan == "few-rows plan" else math.ceil(MANY_ELEMENTS / width) + 2
 
 
-def sweep():
+def sweep(family=None):
     """The same calls in every process, the smallest first."""
     choose, calls = random.Random(0).choice, []
     for (op, dtypes, options), width, ragged, plan in itertools.product(
@@ -190,4 +236,6 @@ def sweep():
         elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
         calls.append(Call(op, dtypes, options, format, _rows(width, plan), width, offset, plan))
-    return sorted([*calls, *_image_calls()], key=lambda call: call.rows * call.width)
+    calls += [*_image_calls(), *_product_calls()]
+    chosen = [call for call in calls if family in (None, family_of(call))]
+    return sorted(chosen, key=lambda call: call.rows * call.width)

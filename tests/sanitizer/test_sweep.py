@@ -3,12 +3,18 @@
 import torch
 from ops.support.probes import OperatorCalls
 
+from normkern._jit.sources import COMMON, own_sources
+
 from .launch import launch
-from .sweep import sweep
+from .sweep import family_of, sweep
 
 
 def is_smallest(call):
     return call.rows <= 8 and call.width <= call.options.get("head_width", 32)
+
+
+def test_each_family_has_calls():
+    assert set(map(family_of, sweep())) == own_sources().units.keys() - {COMMON}
 
 
 def test_each_call_is_one_operator_that_writes_finite_values():

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from ..ops import activation, groupnorm, layernorm, modulation, rmsnorm, rope
+from ..ops import activation, groupnorm, layernorm, linear, modulation, rmsnorm, rope
+from ..ops.linear.operators import decode_weight
+from ..ops.linear.weights import DTYPES, packed
 from ..ops.modulation.fused import modulated_norm
 from ..ops.quantize import operators as quantizing
 from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
@@ -21,6 +24,8 @@ Check = Callable[[Inputs], None]
 _STATIC_SCALE = 0.02  # Small enough for the largest values to saturate.
 _LARGEST_BLOCK = 128
 _HEAD_WIDTH = 128
+_FIELDS = ("data", "scale", "block_scale")
+_WEIGHT_ROWS = 40  # More than a tile, and few enough for the CPU.
 _EVERY_GATE_OPTION: dict[str, Any] = {
     "gate": "even",
     "limit": 1.5,
@@ -66,7 +71,7 @@ def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[...,
                 fused(inputs, format),
                 quantizing.quantize(rows, formats_on_cpu[name]),
             )
-            for field in ("data", "scale", "block_scale"):
+            for field in _FIELDS:
                 if (tensor := getattr(expected, field)) is not None:
                     require_identical(f"the {field} of {name}", getattr(actual, field), tensor)
 
@@ -90,6 +95,32 @@ def _check_modulated_norm(inputs: Inputs) -> None:
     norm = (x, weight, bias, None, None, 1e-6, 0.0, 0, True)
     actual, _ = modulated_norm(*norm, scale, bias, 1.0, False)
     require_identical("a modulated norm", actual, expected)
+
+
+def _check_quantized_linear(inputs: Inputs) -> None:
+    """The decoded weight stands for the gradient, whose matmul follows the caller's settings."""
+    x, matrix = inputs.x, inputs.other[:_WEIGHT_ROWS].cpu()
+    codes = quantizing.quantize(x.cpu(), FP8())
+    for name, format in _formats(matrix).items():
+        on_cpu = quantizing.quantize(matrix, format)
+        weight, bias = _moved(on_cpu, x.device), inputs.bias[: len(on_cpu.data)]
+        require_close(
+            f"the product with {name}",
+            linear.quantized_linear(x, weight, bias),
+            linear.quantized_linear(x.cpu(), on_cpu, bias.cpu()),
+        )
+        require_close(
+            f"the product of codes with {name}",
+            linear.quantized_linear(_moved(codes, x.device), weight),
+            linear.quantized_linear(codes, on_cpu),
+        )
+        decoded = decode_weight(*packed(weight), 0, len(weight.data), DTYPES[x.dtype])
+        require_identical(f"decoded {name}", decoded, on_cpu.dequantize(x.dtype))
+
+
+def _moved(quantized: Quantized, device: torch.device) -> Quantized:
+    parts = {field: getattr(quantized, field) for field in _FIELDS}
+    return replace(quantized, **{f: t.to(device) for f, t in parts.items() if t is not None})
 
 
 def _on_columns(norm: Callable[[Tensor], Tensor]) -> Check:
@@ -221,4 +252,5 @@ CHECKS: dict[str, Check] = {
         _producer(_act_and_mul_quant, _act_and_mul),
     ),
     "silu_and_mul_quant": _check_silu_and_mul_quant,
+    "quantized_linear": _check_quantized_linear,
 }
