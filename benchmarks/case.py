@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -13,7 +13,8 @@ from torch import Tensor
 from benchmarks.accuracy import ELEMENT_LIMIT, Accuracy, compare, sample_rows
 from benchmarks.inputs import Draw
 
-PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger")
+PEERS_OF_PRODUCTS = ("scaled_mm", "tinygemm", "humming", "gemlite")
+PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger", *PEERS_OF_PRODUCTS)
 IMPLEMENTATIONS = ("normkern", "copy", "unfused", "eager", *PEERS)
 EPS = 1e-6
 
@@ -94,6 +95,11 @@ class Case(ABC):
     @property
     def tensor_bytes(self) -> int:
         return self.rows * self.row_bytes
+
+    @property
+    def compiled_for(self) -> Hashable:
+        """The cells of an op that agree in this share a peer's compiled kernel."""
+        return self.width, self.dtype
 
     @property
     def label(self) -> str:

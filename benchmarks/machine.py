@@ -14,7 +14,15 @@ import torch
 from normkern._doctor import builds
 from normkern._jit.jobs import free_bytes
 
-PACKAGES = ("normkern", "triton", "flashinfer-python", "quack-kernels", "liger-kernel")
+PACKAGES = (
+    "normkern",
+    "triton",
+    "flashinfer-python",
+    "quack-kernels",
+    "liger-kernel",
+    "humming-kernels",
+    "gemlite",
+)
 
 
 def describe(device: str) -> dict[str, Any]:

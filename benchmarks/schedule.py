@@ -19,8 +19,9 @@ from benchmarks.results import Result
 from benchmarks.worker import Worker, WorkerError
 
 # These compile a kernel for each width, whatever the number of rows.
-COMPILED_BY_WIDTH = ("flashinfer", "quack", "liger")
-NVCC_TIMEOUT_MULTIPLE = 2
+COMPILED_BY_WIDTH = ("flashinfer", "quack", "liger", "humming", "gemlite")
+SLOW_TO_COMPILE = ("humming", "gemlite")
+SLOW_TIMEOUT_MULTIPLE = 2
 
 
 class Schedule:
@@ -77,7 +78,7 @@ class Schedule:
             with self._lock:
                 self._finish(job, earlier.status, detail=earlier.detail)
             return
-        timeout = self._timeout * (NVCC_TIMEOUT_MULTIPLE if _runs_nvcc(job) else 1)
+        timeout = self._timeout * (SLOW_TIMEOUT_MULTIPLE if _compiles_slowly(job) else 1)
         try:
             checked = worker.ask(measure.check, job, timeout=timeout)
         except WorkerError as failure:
@@ -132,24 +133,28 @@ def _runs_nvcc(job: Job) -> bool:
     return job.implementation in job.case.built_by_nvcc
 
 
+def _compiles_slowly(job: Job) -> bool:
+    return _runs_nvcc(job) or job.implementation in SLOW_TO_COMPILE
+
+
 def _kernel(job: Job) -> Hashable:
     """The same for jobs that share what they compile."""
     _, case, implementation = job
     if _runs_nvcc(job):
         return implementation, case.name
     if implementation in COMPILED_BY_WIDTH:
-        return implementation, case.name, case.width, case.dtype
+        return implementation, case.name, case.compiled_for
     return job
 
 
 def _batches(jobs: list[Job]) -> deque[list[Job]]:
     """The jobs by implementation, those that share a compiled kernel in one batch.
 
-    Those that run nvcc take the longest, and come first.
+    Those that take the longest to compile come first.
     """
 
     def order(job: Job) -> tuple[bool, int]:
-        return not _runs_nvcc(job), IMPLEMENTATIONS.index(job.implementation)
+        return not _compiles_slowly(job), IMPLEMENTATIONS.index(job.implementation)
 
     batches: defaultdict[Hashable, list[Job]] = defaultdict(list)
     for job in sorted(jobs, key=order):

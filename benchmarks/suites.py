@@ -1,5 +1,6 @@
 """The cells of the benchmark, by suite."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from benchmarks.ops.channels import ChannelRMSNorm, GroupNorm, MovedRMSNorm
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
+from benchmarks.ops.linear import LARGE_WEIGHTS, Linear
 from benchmarks.ops.modulate import Modulate, ScaledAdd
 from benchmarks.ops.modulated import Modulated
 from benchmarks.ops.quantize import ActivationQuant, LayerNormQuant, Quantize, RMSNormQuant
@@ -29,6 +31,7 @@ FP8_STATIC = Format("fp8", static=True)
 FP8_ROW = Format("fp8")
 FP8_GROUP = Format("fp8", group=128)
 NVFP4_ROW = Format("nvfp4")
+NVFP4_WEIGHT = Format("nvfp4", static=True, swizzled=True)
 FORMATS = (
     FP8_STATIC,
     FP8_ROW,
@@ -36,7 +39,7 @@ FORMATS = (
     Format("fp8", group=64, power_of_two=True),
     Format("mxfp8"),
     NVFP4_ROW,
-    Format("nvfp4", static=True, swizzled=True),
+    NVFP4_WEIGHT,
     Format("mxfp4"),
 )
 
@@ -51,6 +54,9 @@ GB10_SHAPES = (
 )
 EVEN_WIDTHS = sorted([2**power for power in range(6, 17)] + [96, 768, 3072, 5120, 7168, 12288])
 ODD_WIDTHS = (127, 1001, 4097, 12289)
+# [N, K] of the queries and the output, of the keys and values, and of the MLP.
+QWEN3_WEIGHTS = ((2048, 2048), (1024, 2048), (6144, 2048), (2048, 6144))
+LLAMA_WEIGHTS = ((4096, 4096), (1024, 4096), *LARGE_WEIGHTS)
 
 
 def large(case: Case, *, backward: bool = False) -> Case:
@@ -91,6 +97,19 @@ def modulation(op: type[Modulate | ScaledAdd]) -> list[Case]:
         # LTX-Video, with a timestep for each token.
         op((1, 5280, 2048), per_token=True),
         *trained(op((6, 5280, 2048), per_token=True)),
+    ]
+
+
+def products(
+    weights: Sequence[tuple[int, int]],
+    counts: Sequence[int],
+    formats: Sequence[Format] = (FP8_ROW, NVFP4_WEIGHT),
+) -> list[Case]:
+    return [
+        Linear((rows, n), k=k, format=format)
+        for n, k in weights
+        for format in formats
+        for rows in counts
     ]
 
 
@@ -228,5 +247,13 @@ SUITES: dict[str, list[Case]] = {
         ChannelRMSNorm((1, 1024, 16 * 16, 24)),
         MovedRMSNorm((1, 121 * 120 * 176, 128)),
         MovedRMSNorm((1, 16 * 15 * 22, 512)),
+    ],
+    "linear": [
+        *products((*QWEN3_WEIGHTS, *LLAMA_WEIGHTS), (1, 8, 16, 64)),
+        # On both sides of where PyTorch's matmul takes over, and a prefill.
+        *products((QWEN3_WEIGHTS[2], LARGE_WEIGHTS[0]), (128, 256, 512, 2048)),
+        *products(LARGE_WEIGHTS[1:], (2048,)),
+        *products(LARGE_WEIGHTS[:1], (1, 16), (Format("mxfp8"), Format("mxfp4"))),
+        *(Linear((rows, 14336), k=4096, format=FP8_ROW, fp8_input=True) for rows in (1, 16)),
     ],
 }

@@ -11,6 +11,7 @@ from benchmarks.ops.backward import Backward
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
+from benchmarks.ops.linear import FEW_ROWS, LARGE_WEIGHTS, MOST_ROWS_BESIDE_A_COPY, Linear
 from benchmarks.ops.modulated import Modulated
 from benchmarks.ops.quantize import LayerNormQuant, Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
@@ -118,13 +119,40 @@ def _of_op(name: str) -> tuple[Target, ...]:
     return tuple(target for target in targets if target.cases)
 
 
-def _host_time(name: str, most: float, kind: type[Case], baseline: Case | None = None) -> Target:
-    def multiple(cell: Cell) -> float | None:
-        return cell.speedup("normkern", of="pytorch")
+def _of_products() -> tuple[Target, ...]:
+    def where(selects: Callable[[Linear], bool]) -> list[Case]:
+        return [case for case in SUITES["linear"] if isinstance(case, Linear) and selects(case)]
 
+    def of_copy(bits: int, least: float) -> Target:
+        cases = where(
+            lambda case: (
+                case.rows <= MOST_ROWS_BESIDE_A_COPY
+                and case.weight_shape in LARGE_WEIGHTS
+                and case.format.bits == bits
+            )
+        )
+        name = f"Products of 1 to 8 rows in {bits} bits, of copy"
+        return Target(name, cases, lambda cell: cell.share_of_copy, least, ".1%")
+
+    def of_cublas(rows: str, most: float, selects: Callable[[Linear], bool]) -> Target:
+        name = f"Products of {rows} rows, times cuBLAS's time"
+        return Target(name, where(selects), _times_pytorchs, most, ".2f", at_most=True)
+
+    few = where(lambda case: case.rows <= FEW_ROWS)
+    return (
+        of_copy(8, 0.85),
+        of_copy(4, 0.65),
+        Target("Products of 1 to 16 rows, vs best peer", few, _against_best_peer, WITHIN_3_PERCENT),
+        of_cublas("1 to 64", 1.0, lambda case: case.rows <= 64),
+        of_cublas("any number of", 2.0, lambda case: True),
+        of_cublas("2048", 1.25, lambda case: case.rows == 2048),
+    )
+
+
+def _host_time(name: str, most: float, kind: type[Case], baseline: Case | None = None) -> Target:
     cases = [case for case in SUITES["host"] if type(case) is kind]
     name = f"Host time {name}, times F.rms_norm's"
-    return Target(name, cases, multiple, most, ".2f", at_most=True, baseline=baseline)
+    return Target(name, cases, _times_pytorchs, most, ".2f", at_most=True, baseline=baseline)
 
 
 def _is_awkward(case: Case) -> bool:
@@ -142,6 +170,10 @@ def _is_norm_to_row_nvfp4(case: Case) -> bool:
 
 def _share_without_allocating(cell: Cell) -> float | None:
     return 0.0 if cell.results["normkern"].allocated else cell.share_of_copy
+
+
+def _times_pytorchs(cell: Cell) -> float | None:
+    return cell.speedup("normkern", of="pytorch")
 
 
 def _against_best_peer(cell: Cell) -> float | None:
@@ -207,9 +239,10 @@ TARGETS = (
     ),
     _of_copy("backward passes", 0.92, lambda case: isinstance(case, Backward)),
     *(target for name in OP_SUITES for target in _of_op(name)),
+    *_of_products(),
     Target(
         "Every GPU cell, vs best peer (or 0.1 µs)",
-        [case for case in CASES if not case.host_time],
+        [case for case in CASES if not case.host_time and not isinstance(case, Linear)],
         _against_best_peer_but_for_noise,
         WITHIN_3_PERCENT,
     ),

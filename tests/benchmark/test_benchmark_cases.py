@@ -15,6 +15,7 @@ from benchmarks.ops.backward import Backward
 from benchmarks.ops.channels import GroupNorm, OverChannels
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import LayerNorm
+from benchmarks.ops.linear import TINYGEMM_GROUP, InOwnFormat, Linear, to_int4
 from benchmarks.ops.modulate import Modulate, ScaledAdd
 from benchmarks.ops.quantize import Quantize, RMSNormQuant
 from benchmarks.ops.rmsnorm import RMSNorm
@@ -32,6 +33,8 @@ def shrunk(case):
         return replace(case, shape=(2, 5, 3, case.width))
     if isinstance(case, OverChannels):
         return replace(case, shape=(2, 96, 6, 16))
+    if isinstance(case, Linear):
+        return replace(case, shape=(5, 128), k=256)
     leading = (3, 4) if len(case.shape) == 3 else (5,)
     return replace(case, shape=(*leading, 256 + case.width % 2), host_time=False)
 
@@ -75,6 +78,11 @@ def test_byte_count_is_each_input_and_output_once(case):
     if isinstance(case, Quantize):
         inputs = inputs[1:]
         result = (result.data, result.block_scale, None if case.format.static else result.scale)
+    if isinstance(case, Linear):
+        x, weight = case.quantized(*inputs)
+        rows = (x.data, x.scale) if case.fp8_input else (x,)
+        scale = None if case.format.static else weight.scale
+        inputs = (*rows, weight.data, weight.block_scale, scale)
     tensors = [tensor for tensor in (*inputs, *as_tuple(result)) if tensor is not None]
     expected = sum(tensor.nbytes for tensor in tensors)
     if isinstance(case, Backward) and isinstance(case.forward, AddRMSNorm):
@@ -122,6 +130,29 @@ def test_wrong_quantised_bytes_are_not_ok(format):
     codes = result.data.view(torch.uint8)
     for wrong in (codes & 0xFE, torch.cat([codes[:-1], codes[:1]])):
         assert not checker(Packed(wrong.view(result.data.dtype), *result[1:])).ok
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_only_a_peers_product_may_have_the_error_of_another_format(format):
+    checker, result = run(Linear((5, 128), k=256, format=format), "pytorch")
+    assert checker(result).ok
+    assert not checker(result.product).ok
+    assert not checker(InOwnFormat(result.product.roll(1, -1))).ok
+
+
+def test_tinygemms_codes_and_scales_are_as_pytorch_reads_them():
+    case = Linear((5, 128), k=256, format=FORMATS[0])
+    x, matrix = inputs = case.inputs(Draw("cpu"))
+    codes, scales_and_zeros = to_int4(matrix)
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    product = torch._weight_int4pack_mm_for_cpu(x, packed, TINYGEMM_GROUP, scales_and_zeros)
+    assert case.checker(inputs)(InOwnFormat(product)).ok
+
+
+def test_every_weight_of_a_product_has_left_the_cache_before_its_next_turn():
+    l2_bytes = 50 * 2**20
+    for case in SUITES["linear"]:
+        assert plan_rotation(case.bytes_moved, l2_bytes)[0] * case.bytes_moved >= 4 * l2_bytes
 
 
 @pytest.mark.parametrize("wrong", range(3))

@@ -109,6 +109,18 @@ def test_an_op_has_one_bound_for_each_direction(tmp_path, line):
     assert line("Large backward").endswith("not run")
 
 
+def test_products_have_targets_by_their_rows_and_bits(tmp_path, line):
+    row = {"normkern": 15.0, "copy": 12.0, "pytorch": 10.0}
+    write(tmp_path, "linear", [row] * len(SUITES["linear"]))
+    assert "80.0% MISSED" in line("Products of 1 to 8 rows in 8 bits")
+    assert "80.0% met" in line("Products of 1 to 8 rows in 4 bits")
+    assert "0.667 MISSED" in line("Products of 1 to 16 rows")
+    assert "≤1.00 1.50 MISSED" in line("Products of 1 to 64 rows")
+    assert "≤2.00 1.50 met" in line("Products of any number")
+    assert "≤1.25 1.50 MISSED" in line("Products of 2048 rows")
+    assert line("Every GPU cell").endswith("not run")
+
+
 def test_a_figure_without_a_target_is_still_reported(tmp_path, line):
     write(tmp_path, "norms", [{"normkern": 10.0, "copy": 5.0}] * len(SUITES["norms"]))
     assert "- 50.0% no target" in line("Large LayerNorm into per-row NVFP4")
