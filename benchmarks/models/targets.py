@@ -46,6 +46,8 @@ TARGETS = (
     *_wherever_run(v.PATCHED, v.LIGER, 1),
     *_wherever_run(v.PATCHED_COMPILE, v.COMPILE, 0.98),
     *(Target(name, v.FP8, v.PATCHED, 1 / 1.1) for name in EAGER_GENERATE),
+    *_wherever_run(v.FP8_WEIGHT_ONLY, v.PATCHED, 1 / 1.05),
+    *_wherever_run(v.NVFP4, v.PATCHED, 1 / 1.05),
     Target("qwen3-8b-prefill", v.FP8, v.PATCHED, 1),
     Target("flux", v.FP8, v.PATCHED, 1),
     Target("qwen3-prefill", v.FP8, v.STOCK, 2.4),

@@ -26,10 +26,19 @@ NAMES = (
     CHANNELS_LAST := "channels-last",
     PATCHED_CHANNELS_LAST := "patched+channels-last",
     FP8 := "fp8",
+    FP8_WEIGHT_ONLY := "fp8-weight-only",
+    NVFP4 := "nvfp4",
     TORCHAO_COMPILE := "torchao+compile",
 )
 TORCHAO = "torchao"
-QUANTIZED = (FP8, TORCHAO_COMPILE)
+# The arguments of `quantize_model`.
+QUANTIZATIONS: dict[str, dict[str, Any]] = {
+    FP8: {"format": nk.FP8()},
+    FP8_WEIGHT_ONLY: {"format": nk.FP8(), "weight_only": True},
+    NVFP4: {"format": nk.NVFP4(), "weight_only": True},
+}
+WEIGHT_ONLY = (FP8_WEIGHT_ONLY, NVFP4)
+QUANTIZED = (*QUANTIZATIONS, TORCHAO_COMPILE)
 # Each waits for Inductor or Triton before its first result.
 COMPILING = (COMPILE, PATCHED_COMPILE, LIGER, TORCHAO_COMPILE)
 GPU_PACKAGES = {LIGER: "liger_kernel", TORCHAO_COMPILE: "torchao"}
@@ -41,7 +50,7 @@ def is_available(name: str, device: str) -> bool:
 
 
 def is_patched(name: str) -> bool:
-    return name == FP8 or PATCHED in name.split("+")
+    return name in QUANTIZATIONS or PATCHED in name.split("+")
 
 
 def make(name: str, subject: Subject, backend: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -63,7 +72,8 @@ def make(name: str, subject: Subject, backend: str) -> tuple[nn.Module, dict[str
     if TORCHAO in changes:
         _use_torchao(model)
     if is_patched(name):
-        report = nk.quantize_model(model, nk.FP8()).patch if FP8 in changes else nk.patch(model)
+        options = QUANTIZATIONS.get(name)
+        report = nk.quantize_model(model, **options).patch if options else nk.patch(model)
         coverage = {"patched": len(report.patched), "skipped": _count(report.skipped)}
     if COMPILE in changes:
         subject.compile(model, backend)

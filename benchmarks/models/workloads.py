@@ -14,6 +14,7 @@ from benchmarks.models.subject import Subject
 
 EAGER = (v.STOCK, v.PATCHED)
 EAGER_AND_FP8 = (*EAGER, v.FP8)
+EAGER_AND_QUANTIZED = (*EAGER_AND_FP8, *v.WEIGHT_ONLY)
 COMPILED = (v.COMPILE, v.PATCHED_COMPILE)
 USUAL = (*EAGER, *COMPILED)
 PREFILL = (*USUAL, *v.QUANTIZED)
@@ -40,9 +41,14 @@ _generation = partial(Workload, working_gib=0.5, steps_per_turn=1, patience=3)
 
 WORKLOADS = {
     "qwen3-generate": _generation(
-        partial(generate, QWEN3_1_7B), (*EAGER, v.RMS_NORM, v.FP8), 3.3, codes_gib=1.4
+        partial(generate, QWEN3_1_7B),
+        (*EAGER, v.RMS_NORM, v.FP8, *v.WEIGHT_ONLY),
+        3.3,
+        codes_gib=1.4,
     ),
-    "llama-generate": _generation(partial(generate, LLAMA_8B), EAGER_AND_FP8, 15, codes_gib=6.6),
+    "llama-generate": _generation(
+        partial(generate, LLAMA_8B), EAGER_AND_QUANTIZED, 15, codes_gib=6.6
+    ),
     "qwen3-moe-generate": _generation(
         partial(generate, QWEN3_30B_A3B), EAGER_AND_FP8, 15.2, codes_gib=0.3
     ),
