@@ -1,5 +1,7 @@
 """A compiler sees the stock code, so it makes the graphs of a patched model that it always made."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -144,3 +146,11 @@ def test_an_export_under_no_grad_keeps_its_gradients(strict):
         exported = torch.export.export(patched, (x,), strict=strict).module()
     assert relative_error(exported(x), stock(x)) < 1e-5
     assert relative_error(gradients(exported, x)[0], gradients(stock, x)[0]) < 1e-5
+
+
+def test_a_patched_method_holds_only_what_the_oldest_dynamo_can_trace():
+    """That of torch 2.10 refuses a bound method in a closure, even if the trace never reads it."""
+    _, patched, report = twins(PreNorm())
+    forwards = [patched.get_submodule(name).forward.__func__ for name in report.patched]
+    held = [cell.cell_contents for forward in forwards for cell in forward.__closure__]
+    assert held and not any(map(inspect.ismethod, held))

@@ -34,7 +34,7 @@ class Replacement(Generic[Finding]):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.run: slots.Method = self._run  # One object, by which a patched module is known.
+        self.run = self._as_function()  # One object, by which a patched module is known.
         self._known: WeakValueDictionary[int, _Known] = WeakValueDictionary()
 
     def parameters(self, finding: Finding) -> Sequence[str | None]:
@@ -63,17 +63,22 @@ class Replacement(Generic[Finding]):
         names = self.parameters(finding)
         return finding, *(attribute(module, name) if name else None for name in names)
 
-    def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        own: Notes = module.__dict__[NOTES]
-        known = own.generated.get(self.name)
-        if known is not None and known.is_one_op and args and payoff.is_small(args[0]):
-            own.fallbacks.add(payoff.REASON)
-        elif found := (known and known.guard(module)) or self._recognise(module):
-            call = Call((found + self.context(module), args, tuple(kwargs.items())))
-            (result,) = own.generated[self.name].plans.run(module, call)
-            if result is not None:
-                return result
-        return getattr(type(module), self.name)(module, *args, **kwargs)
+    def _as_function(self) -> slots.Method:
+        """The dynamo of torch 2.10 cannot trace a closure that holds a bound method."""
+
+        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            own: Notes = module.__dict__[NOTES]
+            known = own.generated.get(self.name)
+            if known is not None and known.is_one_op and args and payoff.is_small(args[0]):
+                own.fallbacks.add(payoff.REASON)
+            elif found := (known and known.guard(module)) or self._recognise(module):
+                call = Call((found + self.context(module), args, tuple(kwargs.items())))
+                (result,) = own.generated[self.name].plans.run(module, call)
+                if result is not None:
+                    return result
+            return getattr(type(module), self.name)(module, *args, **kwargs)
+
+        return run
 
     def _recognise(self, module: nn.Module) -> tuple[Any, ...] | None:
         own = notes(module)
