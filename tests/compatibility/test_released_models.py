@@ -38,7 +38,7 @@ def test_a_pickled_model_runs_and_can_be_patched_again(stored):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_pickled_layer_runs(name, stored):
     layer = stored["layers"][name]
-    assert layer.recipe == recipe_for(FORMATS[name])
+    assert layer.recipe == recipe_for(FORMATS[name], weight_only=False)
     # Another CPU may sum in another order, which can move a result by one step of bf16.
     torch.testing.assert_close(layer(stored["rows"]), stored["results"][name], rtol=2**-7, atol=0)
 

@@ -4,7 +4,7 @@ import torch
 from normkern.quantization import trial
 
 from . import imitation
-from .formats import FORMATS, has_product
+from .formats import FORMATS, KINDS, has_product
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +21,16 @@ def format(request):
     if request.node.get_closest_marker("gpu") and not has_product(format):
         pytest.skip("PyTorch has no such product on this GPU")
     return format
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    """Each format weight-only, and with quantised inputs where PyTorch has that product."""
+    kind = KINDS[request.param]
+    is_on_gpu = request.node.get_closest_marker("gpu")
+    if is_on_gpu and not kind.weight_only and not has_product(kind.format):
+        pytest.skip("PyTorch has no such product on this GPU")
+    return kind
 
 
 @pytest.fixture

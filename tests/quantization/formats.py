@@ -1,17 +1,38 @@
 """The formats of `quantize_model`, and what a layer must compute, from their definitions."""
 
+from typing import NamedTuple
+
 import torch
 from ops.reference import codes
 from torch import nn
 
 import normkern as nk
 
+# Those in which inputs can be quantised too.
 FORMATS = {
     "fp8": nk.FP8(),
     "fp8_groups": nk.FP8(group_size=128),
     "mxfp8": nk.MXFP8(),
     "nvfp4": nk.NVFP4(),
 }
+
+
+class Kind(NamedTuple):
+    """The arguments that make one kind of layer."""
+
+    format: nk.formats.Format
+    weight_only: bool
+
+    def layer(self, linear):
+        return nk.QuantizedLinear(linear, self.format, weight_only=self.weight_only)
+
+    def quantize(self, model):
+        return nk.quantize_model(model, self.format, weight_only=self.weight_only)
+
+
+WEIGHT_FORMATS = {**FORMATS, "mxfp4": nk.MXFP4()}
+KINDS = {name: Kind(format, False) for name, format in FORMATS.items()}
+KINDS |= {f"{name}_weight_only": Kind(format, True) for name, format in WEIGHT_FORMATS.items()}
 # Neither fills its last tile of swizzled scales.
 IN, OUT = 384, 48
 
@@ -49,7 +70,8 @@ def stored_weight(state, format):
 
 def exact_result(layer, x, format):
     state = layer.state_dict()
-    product = values(nk.quantize(x.cpu(), format)) @ stored_weight(state, format).T
+    rows = x.cpu().double() if layer.weight_only else values(nk.quantize(x.cpu(), format))
+    product = rows @ stored_weight(state, format).T
     return product + state["bias"].cpu().double() if "bias" in state else product
 
 

@@ -1,7 +1,9 @@
 """The op that makes a layer's input also writes its codes, once for all the layers that read it."""
 
 import copy
+import functools
 import weakref
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 import normkern as nk
 from normkern.patching import slots
 
-from .formats import IN, uneven
+from .formats import IN, relative_error, uneven
 
 
 def quantized_twins(model, format):
@@ -20,7 +22,7 @@ def quantized_twins(model, format):
     fused = randomised(model)
     unfused = copy.deepcopy(fused)
     for each in (fused, unfused):
-        nk.quantize_model(each, format)
+        nk.quantize_model(each, format, weight_only=False)
     for module in unfused.modules():
         if module._modules:
             slots.remove(module)
@@ -34,6 +36,7 @@ def test_a_decoder_layer_quantises_only_the_attentions_result(mode, format, devi
         logits = zoo.run_text(fused)
     layers = zoo.TEXT["num_hidden_layers"]
     counts = {name: count / layers for name, count in seen.counts.items() if "quant" in name}
+    assert counts.pop("quantized_linear", 0) == (7 if format == nk.FP8() else 0)
     assert counts == {"rmsnorm_quant": 2, "act_and_mul_quant": 1, "quantize": 1}
     assert torch.equal(logits, zoo.run_text(unfused))
 
@@ -74,32 +77,167 @@ WRITES = {
     "view": lambda x: x[0].neg_(),
     "our own op": lambda x: nk.layernorm(x, out=x),
     "assigned data": lambda x: setattr(x, "data", -x),
+    "data": lambda x: x.data.neg_(),
+    "another dtype": lambda x: x.view(torch.int16).data.zero_(),
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_rows_that_were_overwritten_are_quantised_again(mode, write, fp8, device):
+def test_rows_that_other_code_gets_are_quantised_by_each_layer(mode, write, fp8, device):
     blocks = nn.Sequential(Block(WRITES[write]), Block(WRITES[write]))
     fused, unfused = quantized_twins(blocks.to(device, torch.bfloat16), fp8)
     x = uneven(5, IN, device=device)
     with mode(), Launches() as seen:
         result = fused(x)
     assert torch.equal(result, unfused(x))
-    assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 2)
+    assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 4)
 
 
-def test_a_layers_hook_may_write_through_data(fp8, device):
-    blocks = nn.Sequential(Block(len), Block(len))
-    fused, unfused = quantized_twins(blocks.to(device, torch.bfloat16), fp8)
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(IN, IN), nn.Linear(IN, IN)
+        self.between = nn.Identity()
 
-    def negate(_, args):
-        args[0].data.neg_()
+    def forward(self, x):
+        return self.first(x) + self.second(self.between(x))
 
-    for model in (fused, unfused):
-        model[0].reader.first.register_forward_pre_hook(negate)
+
+class Aliasing(Twice):
+    def forward(self, x):
+        y, alias = self.first(x), x
+        for _ in range(2):
+            alias, other = alias[None], alias
+        other.data.neg_()
+        return y + self.second(x)
+
+
+class Comprehending(Twice):
+    def forward(self, x):
+        y = self.first(x)
+        return y + sum(x.data.neg_() for _ in range(1)) + self.second(x)
+
+
+class Returning(Twice):
+    def forward(self, x):
+        y = self.first(x)
+        self.between(x).data.neg_()
+        return y + self.second(x)
+
+
+def negating(forward):
+    @functools.wraps(forward)
+    def wrapper(*args, **kwargs):
+        args[1].data.neg_()
+        return forward(*args, **kwargs)
+
+    return wrapper
+
+
+class Decorated(Twice):
+    forward = negating(Twice.forward)
+
+
+class WritingBlock(Block):
+    def forward(self, x):
+        x = self.norm(x)
+        x.data.neg_()
+        return self.reader(x)
+
+
+def twins_with(reader, block, format, device):
+    blocks = nn.Sequential(block(None), block(None))
+    for each in blocks:
+        each.reader = reader()
+    return quantized_twins(blocks.to(device, torch.bfloat16), format)
+
+
+@pytest.mark.parametrize(
+    ("reader", "block"),
+    [(each, Block) for each in (Aliasing, Comprehending, Returning, Decorated)]
+    + [(Twice, WritingBlock)],
+)
+def test_a_forward_may_write_through_data(reader, block, fp8, device):
+    fused, unfused = twins_with(reader, block, fp8, device)
     x = uneven(5, IN, device=device)
     assert torch.equal(fused(x), unfused(x))
+
+
+def negate(module, args):
+    args[0].data.neg_()
+
+
+class Negating(nn.Module):
+    def forward(self, x):
+        negate(self, [x])
+        return x
+
+
+def hook_every_module(reader):
+    def hook(module, args):
+        return negate(module, args) if module is reader.between else None
+
+    return nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+CHANGES = {
+    "a hook on the module": lambda reader: reader.register_forward_pre_hook(negate),
+    "a hook on a layer": lambda reader: reader.first.register_forward_pre_hook(negate),
+    "a hook in between": lambda reader: reader.between.register_forward_pre_hook(negate),
+    "a hook on every module": hook_every_module,
+    "another forward": lambda reader: setattr(reader.between, "forward", Negating().forward),
+    "another module": lambda reader: setattr(reader, "between", Negating()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_code_that_is_added_later_may_write_through_data(change, fp8, device):
+    fused, unfused = twins_with(Twice, Block, fp8, device)
+    x = uneven(5, IN, device=device)
+    with Launches() as seen:
+        before = fused(x)
+    assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 0)
+    with ExitStack() as hooks:
+        for model in (fused, unfused):
+            hooks.enter_context(CHANGES[change](model[0].reader) or nullcontext())
+        assert torch.equal(fused(x), unfused(x)) and not torch.equal(fused(x), before)
+
+
+def test_a_hook_on_an_mlp_may_write_through_numpy():
+    fused, unfused = quantized_twins(zoo.llama().bfloat16(), nk.FP8())
+    for model in (fused, unfused):
+        mlp = model.model.layers[0].mlp
+        mlp.register_forward_pre_hook(lambda _, args: args[0].view(torch.int16).numpy().fill(0))
+    assert torch.equal(zoo.run_text(fused), zoo.run_text(unfused))
+
+
+class OnTwoStreams(Twice):
+    def forward(self, x):
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            y = self.first(x)
+        z = self.second(x)
+        main.wait_stream(side)
+        return y + z
+
+
+def test_each_stream_has_its_own_codes(fp8, cuda):
+    fused, unfused = twins_with(OnTwoStreams, Block, fp8, cuda)
+    x = uneven(5, IN, device=cuda)
+    with Launches() as seen:
+        result = fused(x)
+    assert (seen.counts["rmsnorm_quant"], seen.counts["quantize"]) == (2, 2)
+    assert torch.equal(result, unfused(x))
+
+
+def test_nothing_writes_codes_for_weight_only_layers(fp8, device):
+    model = zoo.qwen3().to(device, torch.bfloat16)
+    nk.quantize_model(model, fp8, weight_only=True)
+    with Launches() as seen:
+        zoo.run_text(model)
+    assert [name for name in seen.counts if "quant" in name] == ["quantized_linear"]
 
 
 class Recurrent(Block):
@@ -124,10 +262,14 @@ def test_rows_are_freed_when_the_model_drops_them(fp8, device):
     assert alive == [0] * 8
 
 
-def test_a_backward_pass_is_still_refused(fp8, device):
-    fused, _ = quantized_twins(zoo.llama().to(device, torch.bfloat16), fp8)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="no backward pass"):
-        zoo.run_text(fused).sum().backward()
+def test_gradients_pass_through_a_patched_block(fp8, device):
+    twins = quantized_twins(zoo.llama().to(device), fp8)
+    with torch.enable_grad():
+        for model in twins:
+            zoo.run_text(model).square().sum().backward()
+    fused, unfused = (model.model.embed_tokens.weight.grad for model in twins)
+    # A last bit that differs between the two can change a code, which costs less than FP8 itself.
+    assert relative_error(fused, unfused) < 0.027
 
 
 def test_a_diffusion_block(fp8, device):

@@ -46,7 +46,7 @@ def test_the_report():
     assert "model.norm" in report.patch.patched
     assert str(report).splitlines()[:2] == [
         "normkern quantised 14 layers and skipped 2: 0.7 MiB of weights became 0.4 MiB",
-        "changed   14  model.layers.*.self_attn.q_proj, ...  FP8()",
+        "changed   14  model.layers.*.self_attn.q_proj, ...  FP8(), with quantised inputs",
     ]
     assert str(report.patch) in str(report)
 
@@ -143,7 +143,7 @@ def test_a_model_compiles_whole_and_copies(fp8, device):
 
 
 @pytest.mark.parametrize("quantize_first", [False, True])
-def test_an_adapter_runs_but_cannot_be_merged(quantize_first):
+def test_an_adapter_runs(quantize_first):
     peft = pytest.importorskip("peft")
     model = zoo.qwen3().eval()
     stock, unadapted = copy.deepcopy(model), zoo.run_text(model)
@@ -157,8 +157,6 @@ def test_an_adapter_runs_but_cannot_be_merged(quantize_first):
     assert list(report.skipped.values()).count("it is part of an adapter") == 8
     expected = zoo.run_text(stock)
     assert relative_error(zoo.run_text(model), expected) < relative_error(unadapted, expected) / 5
-    with pytest.raises(RuntimeError, match=r"cannot be changed.*merging an adapter"):
-        model.merge_and_unload()
 
 
 def test_each_weight_is_freed_before_the_next_is_encoded(monkeypatch, capsys):
@@ -205,10 +203,10 @@ def failing_patch(monkeypatch):
 def failing_last_layer(monkeypatch):
     encode = Recipe.encode_weight
 
-    def fail(recipe, weight):
+    def fail(recipe, weight, *scale):
         if weight.shape == (128, 256) and not weight.is_meta:
             raise MemoryError
-        return encode(recipe, weight)
+        return encode(recipe, weight, *scale)
 
     monkeypatch.setattr(Recipe, "encode_weight", fail)
 
@@ -252,7 +250,10 @@ def test_a_second_call_finishes_an_interrupted_one(monkeypatch):
     ("call", "message"),
     [
         (lambda m: nk.quantize_model(m, nk.NVFP4()), r"already in FP8\(\). Load its 16-bit"),
-        (lambda m: nk.quantize_model(m, nk.MXFP4()), r"one of FP8\(\), .*NVFP4\(\), not MXFP4"),
+        (lambda m: nk.quantize_model(m, nk.MXFP4(), weight_only=False), "cannot be False in MXFP4"),
+        (lambda m: nk.quantize_model(m, nk.FP8(), weight_only="yes"), "True, False or None"),
+        (lambda m: nk.quantize_model(m, nk.FP8(), head=True), "head must be one of"),
+        (lambda m: nk.quantize_model(m.model, nk.FP8(), head=nk.FP8()), "has no output head"),
         (lambda m: nk.quantize_model(m, nk.FP8(scale=torch.ones(1))), "format must be one of"),
         (lambda m: nk.quantize_model(m, "fp8"), "format must be one of"),
         (lambda m: nk.quantize_model(m, nk.FP8(), skip=["up_proj"]), "'up_proj', which matches no"),

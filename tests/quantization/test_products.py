@@ -4,16 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from models.compare import Launches
 
 import normkern as nk
 from normkern._doctor import report
 from normkern.quantization import products, trial
+from normkern.quantization.linear import MOST_ROWS_FOR_OUR_KERNEL
 from normkern.quantization.recipes import RECIPES, recipe_for
 
 from . import imitation
 from .formats import (
     FORMATS,
     IN,
+    KINDS,
     OUT,
     assert_rounds,
     exact_result,
@@ -29,8 +32,8 @@ CPU, BF16, FP16 = torch.device("cpu"), torch.bfloat16, torch.float16
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("leading", [(), (1,), (3, 43), (2, 128)])
 def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading, imitated_product):
-    source = nk.QuantizedLinear(linear(dtype), format)
-    loaded = nk.QuantizedLinear(linear(dtype, "meta"), format)
+    source = nk.QuantizedLinear(linear(dtype), format, weight_only=False)
+    loaded = nk.QuantizedLinear(linear(dtype, "meta"), format, weight_only=False)
     loaded.load_state_dict(source.state_dict(), assign=True)
     x = uneven(*leading, IN, dtype=dtype)
     for layer in (source, loaded):
@@ -43,15 +46,39 @@ def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading,
 def test_the_gpus_code_compiles_with_dynamic_shapes(format):
     """Meta tensors take the same path, and pass through PyTorch's own checks of shapes."""
     torch.compiler.reset()
-    layer = nk.QuantizedLinear(linear(device="meta"), format)
+    layer = nk.QuantizedLinear(linear(device="meta"), format, weight_only=False)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     for count in (6, 7):
         assert compiled(uneven(2, count, IN, device="meta")).shape == (2, count, OUT)
 
 
+@pytest.mark.parametrize("count", [MOST_ROWS_FOR_OUR_KERNEL, MOST_ROWS_FOR_OUR_KERNEL + 1])
+def test_a_few_rows_of_fp8_run_our_kernel(count):
+    layer = nk.QuantizedLinear(linear(device="meta"), nk.FP8())
+    with Launches() as seen:
+        layer(uneven(count, IN, device="meta"))
+    assert seen.counts["quantized_linear"] == (count <= MOST_ROWS_FOR_OUR_KERNEL)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_ten_lengths_make_two_graphs(name):
+    """One for the first length, and one for all the others."""
+    layer, graphs = KINDS[name].layer(linear(device="meta")), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    for count in (2, 3, 4, 5, 6, 7, 16, 17, 128, 301):
+        assert compiled(uneven(1, count, IN, device="meta")).shape == (1, count, OUT)
+    assert len(graphs) == 2
+
+
 def test_the_trial_passes_a_sound_product(format, imitated_product):
     for dtype in (BF16, torch.float16, torch.float32):
-        assert trial.attempt(recipe_for(format), CPU, dtype) is None
+        assert trial.attempt(recipe_for(format, False), CPU, dtype) is None
 
 
 def with_scales_reversed(a, b, a_scale, b_scale, *rest, **options):
@@ -72,7 +99,7 @@ def refusing(*operands, **options):
 @pytest.mark.parametrize("product", [with_scales_reversed, with_last_row_lost])
 def test_the_trial_fails_a_wrong_product(format, product, monkeypatch, fresh_trials):
     monkeypatch.setattr(torch, "_scaled_mm", product)
-    failure = trial.attempt(recipe_for(format), CPU, BF16)
+    failure = trial.attempt(recipe_for(format, False), CPU, BF16)
     assert not failure.is_refusal and "is wrong" in failure.reason
 
 
@@ -90,9 +117,10 @@ def test_an_fp16_result_without_a_bias_is_right_on_older_torch(dtype, monkeypatc
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("autocast", [None, BF16, FP16], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)
-def test_each_form_on_this_gpu(format, dtype, autocast, bias, cuda):
-    layer = nk.QuantizedLinear(linear(dtype, cuda, bias), format)
-    x = uneven(5, IN, dtype=dtype, device=cuda)
+@pytest.mark.parametrize("count", [5, 133])
+def test_each_form_on_this_gpu(format, count, dtype, autocast, bias, cuda):
+    layer = nk.QuantizedLinear(linear(dtype, cuda, bias), format, weight_only=False)
+    x = uneven(count, IN, dtype=dtype, device=cuda)
     with torch.autocast("cuda", autocast, enabled=autocast is not None):
         y = layer(x)
     assert y.dtype == (autocast or dtype)
@@ -133,11 +161,19 @@ def gpu_with_row_scales_only(monkeypatch, fresh_trials):
 def test_a_refusal_names_the_formats_that_work(gpu_with_row_scales_only):
     trial.require(recipe_for(nk.FP8()), gpu_with_row_scales_only, BF16)
     with pytest.raises(RuntimeError) as caught:
-        trial.require(recipe_for(nk.NVFP4()), gpu_with_row_scales_only, BF16)
+        trial.require(recipe_for(nk.NVFP4(), False), gpu_with_row_scales_only, BF16)
     assert str(caught.value) == (
-        "NVFP4() does not work on the L4: PyTorch refuses its product "
-        "(CUBLAS_STATUS_NOT_SUPPORTED). These work on it: FP8()."
+        "NVFP4() with quantised inputs does not work on the L4: PyTorch refuses its product "
+        "(CUBLAS_STATUS_NOT_SUPPORTED). Give quantize_model weight_only=True, or one of FP8()."
     )
+
+
+def test_a_format_is_weight_only_unasked_where_its_product_is_missing(gpu_with_row_scales_only):
+    places = [(CPU, BF16), (gpu_with_row_scales_only, BF16)]
+    choices = {name: trial.choose(each, None, places) for name, each in FORMATS.items()}
+    assert [name for name, recipe in choices.items() if not recipe.weight_only] == ["fp8"]
+    with pytest.raises(RuntimeError, match="does not work on the L4"):
+        trial.choose(nk.MXFP8(), False, places)
 
 
 @pytest.mark.parametrize(
@@ -161,17 +197,22 @@ def test_doctor_says_which_formats_this_gpu_has(cuda, monkeypatch, capsys):
     assert nk.doctor(cuda)
     output = capsys.readouterr().out
     for format in FORMATS.values():
-        assert (f"{recipe_for(format).name:<20}works" in output) == has_product(format)
+        assert (f"{recipe_for(format, False).name:<20}works" in output) == has_product(format)
 
 
 def test_a_format_that_this_gpu_lacks_changes_nothing(cuda):
     missing = next(format for format in FORMATS.values() if not has_product(format))
     layer = linear(device=cuda)
     with pytest.raises(RuntimeError, match="does not work on the"):
-        nk.quantize_model(layer, missing)
+        nk.quantize_model(layer, missing, weight_only=False)
     assert type(layer) is torch.nn.Linear
 
-    moved = nk.QuantizedLinear(linear(), missing)
+    moved = nk.QuantizedLinear(linear(), missing, weight_only=False)
     with pytest.raises(RuntimeError, match="does not work on the"):
         moved.to(cuda)
     assert moved.weight.is_cpu
+
+    assert nk.quantize_model(layer, missing).weight_only
+    nk.quantize_model(moved, missing, weight_only=True)
+    x = uneven(5, IN, device=cuda)
+    assert_rounds(moved.to(cuda)(x), exact_result(moved, x, missing))

@@ -56,7 +56,7 @@ def model(request):
 
 
 def test_each_format_is_refused(model, format, tmp_path):
-    assert nk.quantize_model(model, format).quantized
+    assert nk.quantize_model(model, format, weight_only=False).quantized
     assert_saved_and_refused(model, tmp_path)
 
 
@@ -166,14 +166,14 @@ def test_an_adapter_is_saved_alone_and_loads(through, part, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["folder", "model"])
-def test_the_folder_loads_as_the_manual_says(source, format, tmp_path):
+def test_the_folder_loads_as_the_manual_says(source, kind, tmp_path):
     model = zoo.qwen3().eval()
-    nk.quantize_model(model, format)
+    kind.quantize(model)
     model.save_pretrained(tmp_path)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     with init_empty_weights():
         loaded = AUTO.from_config(config if source == "folder" else model.config)
-    nk.quantize_model(loaded, format)
+    kind.quantize(loaded)
     loaded.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
     assert torch.equal(zoo.run_text(loaded.eval()), zoo.run_text(model))
 

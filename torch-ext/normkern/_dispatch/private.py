@@ -18,13 +18,11 @@ __all__ = [
     "OpOverload",
     "base_of",
     "call_cuda_kernel",
-    "is_alias_of",
     "is_any_autocast_enabled",
     "schema_of",
     "tensor_without_storage",
     "tree_leaves",
     "tree_map_only",
-    "version_and_address",
 ]
 
 
@@ -41,17 +39,7 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_alias_of(tensor: Tensor, other: Tensor) -> bool:
-    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined]
-
-
-def version_and_address(tensor: Any) -> tuple[int, int]:
-    """A write changes the first, and new storage the second."""
-    return tensor._version, tensor.data_ptr()
-
-
 def tensor_without_storage(cls: Any, outline: Tensor, device: torch.device) -> Any:
-    """An instance of the subclass `cls`, with the shape, strides and dtype of `outline`."""
-    return Tensor._make_wrapper_subclass(
-        cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device
-    )
+    """An instance of the subclass `cls`, with the layout and the dtype of `outline`."""
+    layout = outline.shape, outline.stride(), outline.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *layout, dtype=outline.dtype, device=device)

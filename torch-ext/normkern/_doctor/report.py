@@ -71,7 +71,7 @@ def _examine(device: torch.device) -> bool:
         print(f"\nFAILED: {failures} of {len(CHECKS)} checks.")
         return False
     if device.type == "cuda" and not _try_products(device):
-        print("\nFAILED: PyTorch computes a wrong product here. quantize_model refuses its format.")
+        print("\nFAILED: PyTorch computes a wrong product here. quantize_model does not use it.")
         return False
 
     print()
@@ -106,7 +106,7 @@ def _run(name: str, check: Check, samples: list[Inputs]) -> bool:
 
 def _try_products(device: torch.device) -> bool:
     """No GPU has a product for every format, so only a wrong result is a fault."""
-    print("\nFormats for quantize_model")
+    print("\nquantize_model runs every format weight-only. With quantised inputs:")
     failures = [trial.attempt(recipe, device, torch.bfloat16) for recipe in RECIPES]
     for recipe, failure in zip(RECIPES, failures):
         print(f"  {recipe.name:<20}{f'no: {failure.reason}' if failure else 'works'}", flush=True)

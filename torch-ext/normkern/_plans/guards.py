@@ -55,8 +55,13 @@ def of_code(functions: Iterable[Any]) -> Callable[[], bool]:
     return names.function("is_unchanged", [], all_of(tests, "True"))
 
 
-def direct_linear(name: str, otherwise: str) -> Callable[[Any, Any], Any]:
-    """`module(x)` without Python's layers, for a plain Linear. The saving pays for the guards."""
+def direct_linear(
+    name: str, subclass: type[nn.Linear], otherwise: str
+) -> Callable[[Any, Any], Any]:
+    """`module(x)` without Python's layers, for a plain Linear or one of `subclass`.
+
+    The saving pays for the guards.
+    """
     names = Namespace(["module", "x"])
     linear = names.name(nn.Linear)
     tests = [
@@ -70,7 +75,29 @@ def direct_linear(name: str, otherwise: str) -> Callable[[Any, Any], Any]:
         "'bias' in module_parameters",
     ]
     product = f"{names.name(nn.functional, 'F')}.linear(x, weight, module_parameters['bias'])"
-    return names.function(name, ["module", "x"], [*all_of(tests, product), f"return {otherwise}"])
+    of_subclass = all_of(list(_is_bare(names, subclass)), "module.forward(x)")
+    lines = [*all_of(tests, product), *of_subclass, f"return {otherwise}"]
+    return names.function(name, ["module", "x"], lines)
+
+
+def of_bare(cls: type[nn.Module], attribute: str, expected: Any) -> Callable[[Any, Any], Any]:
+    """A site's check: the callee is of that class, has that value, and runs only its forward."""
+    names = Namespace(["owner", "module"])
+    tests = [*_is_bare(names, cls), f"module_state[{attribute!r}] == {names.name(expected)}"]
+    return names.function("is_bare", ["owner", "module"], all_of(tests, "True"))
+
+
+def without_hooks(names: Namespace, module: str) -> Iterator[str]:
+    """The tests that a call of the module in that variable runs nothing but its `forward`."""
+    yield _state(module)
+    yield from _calls(names, module, ABSENT)
+
+
+def _is_bare(names: Namespace, cls: type[nn.Module]) -> Iterator[str]:
+    yield f"type(module) is {names.name(cls)}"
+    yield f"{names.name(cls)}.forward is {names.name(cls.forward)}"
+    yield _state("module")
+    yield from _calls(names, "module", None)
 
 
 def _stands_for(names: Namespace, standin: StandIn, module: str) -> Iterator[str]:
@@ -132,5 +159,5 @@ def _calls(names: Namespace, module: str, forward: Any) -> Iterator[str]:
     yield f"id({module}) not in {names.name(checkpoints.obstacles, 'obstacles')}"
     if forward is None:
         yield f"'forward' not in {state}"
-    else:
+    elif forward is not ABSENT:
         yield f"getattr({state}.get('forward'), '__func__', None) is {names.name(forward)}"

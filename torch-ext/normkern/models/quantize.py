@@ -13,94 +13,146 @@ from typing import Any
 from torch import nn
 
 from .. import patching
+from .._dispatch.checks import FLOATS
 from ..formats import Format
 from ..patching.modules import named_modules, skipped_names
 from ..quantization import trial
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
-from .report import QuantizationReport
+from . import siblings
+from .report import QuantizationReport, describe
 from .saving import mark_configs
-from .selection import select
+from .selection import matrix_of, obstacle, output_heads, select
 
 _PROGRESS_FROM_BYTES = 2**31
 
 
-def quantize_model(model: Any, format: Format, *, skip: Iterable[str] = ()) -> QuantizationReport:
+def quantize_model(
+    model: Any,
+    format: Format,
+    *,
+    skip: Iterable[str] = (),
+    weight_only: bool | None = None,
+    head: Format | None = None,
+) -> QuantizationReport:
     """Runs the Linear layers of the model's blocks in `format`, and patches the rest, in place.
 
-    `model` and `skip` are as in `patch`, but what is skipped is still patched. Unlike `patch`, this
-    changes the model's weights and its answers, and is for inference only. The model gets its own
-    copy of its config, which says that it is quantised.
+    `model` and `skip` are as in `patch`, but what is skipped is still patched. `weight_only` is as
+    in `QuantizedLinear`, and `head` is a format for the output head. Unlike `patch`, this changes
+    the model's weights and its answers. The model gets its own copy of its config, which says that
+    it is quantised.
     """
-    recipe, modules = recipe_for(format), named_modules(model)
-    _refuse_other_formats(modules, recipe)
-    chosen, left = select(modules, recipe, skipped_names(modules, skip))
-    layers = [each for each in dict.fromkeys(chosen.values()) if type(each) is nn.Linear]
-    bytes_before = _bytes(modules.values())
-    _rehearse(layers, recipe)
+    modules = named_modules(model)
+    skipped, heads = skipped_names(modules, skip), output_heads(modules)
+    blocks = {name: each for name, each in modules.items() if name not in heads}
+    recipe = _recipe(blocks.values(), format, weight_only, "format")
+    chosen, left = select(modules, recipe, skipped)
+    recipes = {layer: recipe for name, layer in chosen.items() if name not in heads}
+    if head is not None:
+        for name, layer in _checked_heads(heads, skipped).items():
+            recipes[layer], chosen[name] = _recipe_of_head(layer, head, weight_only), layer
+            left.pop(name, None)
 
-    originals = {module: _Original(module) for module in modules.values()}
+    bytes_before = _bytes(modules.values())
+    patched = _convert(model, list(modules.values()), recipes)
+    of_heads = {n: describe(x.recipe.name, x.weight_only) for n, x in chosen.items() if n in heads}
+    sizes = bytes_before, _bytes(modules.values())
+    return QuantizationReport(
+        recipe.name, recipe.weight_only, list(chosen), of_heads, left, *sizes, patched
+    )
+
+
+def _recipe(
+    modules: Iterable[nn.Module], format: Format, weight_only: bool | None, argument: str
+) -> Recipe:
+    """Without `weight_only`, the choice of an earlier call stands."""
+    name, modules = recipe_for(format, weight_only, argument).name, list(modules)
+    for layer in (each for each in modules if isinstance(each, QuantizedLinear)):
+        if layer.recipe.name != name:
+            raise ValueError(
+                f"{'model' if argument == 'format' else argument} is already in "
+                f"{layer.recipe.name}. Load its 16-bit weights again to quantise it to {name}."
+            )
+        weight_only = layer.weight_only if weight_only is None else weight_only
+    weights = (each.weight for each in modules if isinstance(each, QuantizedLinear))
+    others = (weight for each in modules for weight in each.parameters(recurse=False))
+    places = {(each.device, each.dtype) for each in (*weights, *others) if each.dtype in FLOATS}
+    return trial.choose(format, weight_only, places, argument)
+
+
+def _checked_heads(heads: dict[str, nn.Linear], skipped: set[str]) -> dict[str, nn.Linear]:
+    heads = {name: layer for name, layer in heads.items() if name not in skipped}
+    if not heads:
+        raise ValueError("head is given, but the model has no output head that skip leaves")
+    for name, layer in heads.items():
+        if not isinstance(layer, QuantizedLinear) and (reason := obstacle(name, layer)):
+            raise ValueError(f"head is given, but {name} cannot be quantised: {reason}")
+    return heads
+
+
+def _recipe_of_head(layer: nn.Linear, format: Format, weight_only: bool | None) -> Recipe:
+    recipe, sizes = _recipe([layer], format, weight_only, "head"), layer.weight.shape[::-1]
+    if weight_only is None and recipe.misfit(*sizes):  # A vocabulary may have any size.
+        recipe = recipe_for(format, weight_only=True)
+    if misfit := recipe.misfit(*sizes):
+        raise ValueError(f"head cannot hold {layer}: {misfit}")
+    return recipe
+
+
+def _convert(model: Any, modules: list[nn.Module], recipes: dict[Any, Recipe]) -> patching.Report:
+    """However this ends, each layer has its 16-bit weight or its codes, and the model works."""
+    new = {x: recipe for x, recipe in recipes.items() if not isinstance(x, QuantizedLinear)}
+    _rehearse(new)
+    scales = siblings.global_scales(modules, new)
+    size = sum(layer.weight.nbytes for layer in new if not layer.weight.is_meta)
+    matrices = {layer: matrix_of(layer) for layer in new}
+    unfinished = {module: _Original(module) for module in modules}
     try:
-        for layer in layers:
-            QuantizedLinear.take_over(layer, recipe)
-        mark_configs(modules.values())
+        for layer, recipe in recipes.items():
+            if layer in new:
+                QuantizedLinear.take_over(layer, matrices[layer], recipe)
+            elif layer.recipe != recipe:
+                layer.change_recipe(recipe)
+        mark_configs(modules)
+        siblings.keep_joins_quantized(modules)
         patched = patching.patch(model)
+        unfinished = {layer: unfinished[layer] for layer in new}
+        for done, (layer, recipe) in enumerate(new.items(), 1):
+            layer.hold(recipe.encode_weight(matrices.pop(layer), scales.get(layer)))
+            del unfinished[layer]
+            if size >= _PROGRESS_FROM_BYTES:
+                line = f"\rnormkern: quantised {done} of {len(new)} layers"
+                print(line, end="" if unfinished else "\n", file=sys.stderr, flush=True)
     except BaseException:
-        for original in originals.values():
-            original.restore()
+        while unfinished:
+            try:  # noqa: SIM105
+                _restore(unfinished)
+            except KeyboardInterrupt:
+                pass  # People press Ctrl-C more than once.
         raise
-    _encode({layer: originals.pop(layer) for layer in layers}, recipe)
-    bytes_after = _bytes(modules.values())
-    return QuantizationReport(recipe.name, list(chosen), left, bytes_before, bytes_after, patched)
+    return patched
 
 
 class _Original:
     """A module's class and attributes. Those of a Linear layer keep its 16-bit weight alive."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.cls, self.attributes = module, type(module), dict(vars(module))
-
-    @property
-    def weight(self) -> nn.Parameter:
-        return self.attributes["_parameters"]["weight"]
-
-    def restore(self) -> None:
-        self.module.__class__ = self.cls
-        vars(self.module).clear()
-        vars(self.module).update(self.attributes)
+        self.cls, self.attributes = type(module), dict(vars(module))
 
 
-def _refuse_other_formats(modules: dict[str, nn.Module], recipe: Recipe) -> None:
-    for module in modules.values():
-        if isinstance(module, QuantizedLinear) and module.recipe != recipe:
-            raise ValueError(
-                f"model is already in {module.recipe.name}. "
-                f"Load its 16-bit weights again to quantise it to {recipe.name}."
-            )
+def _restore(originals: dict[nn.Module, _Original]) -> None:
+    """It can be repeated."""
+    for module, original in list(originals.items()):
+        object.__setattr__(module, "__dict__", dict(original.attributes))
+        object.__setattr__(module, "__class__", original.cls)
+        del originals[module]
 
 
-def _rehearse(layers: list[nn.Linear], recipe: Recipe) -> None:
+def _rehearse(recipes: dict[Any, Recipe]) -> None:
     """Encodes one weight of each kind and discards it, to meet any error or lack of memory now."""
-    weights = (layer.weight for layer in layers)
-    for weight in {(each.device, each.dtype, each.shape): each for each in weights}.values():
-        trial.require(recipe, weight.device, weight.dtype)
+    weights = ((recipe, matrix_of(layer)) for layer, recipe in recipes.items())
+    for recipe, weight in {(r, w.device, w.dtype, w.shape): (r, w) for r, w in weights}.values():
         recipe.encode_weight(weight)
-
-
-def _encode(pending: dict[Any, _Original], recipe: Recipe) -> None:
-    """If this is interrupted the model still works, and a second call does the remaining layers."""
-    total = len(pending)
-    size = sum(each.weight.nbytes for each in pending.values() if not each.weight.is_meta)
-    try:
-        for done, layer in enumerate(list(pending), 1):
-            layer.hold(recipe.encode_weight(pending[layer].weight))
-            del pending[layer]
-            if size >= _PROGRESS_FROM_BYTES:
-                line = f"\rnormkern: quantised {done} of {total} layers"
-                print(line, end="" if pending else "\n", file=sys.stderr, flush=True)
-    finally:
-        for original in pending.values():
-            original.restore()
 
 
 def _bytes(modules: Iterable[nn.Module]) -> int:

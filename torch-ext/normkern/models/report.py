@@ -15,24 +15,30 @@ class QuantizationReport:
 
     Attributes:
         format: the format's name.
-        quantized: the names of the layers that now run in it.
+        weight_only: whether its layers multiply their inputs as they come.
+        quantized: the names of the layers that are now quantised.
+        heads: for the output heads among them, their own format and `weight_only` in words.
         skipped: for each other module with a weight matrix, why it does not.
         bytes_before, bytes_after: the size of the model's parameters and buffers.
         patch: the report of `patch`.
     """
 
     format: str
+    weight_only: bool
     quantized: list[str]
+    heads: dict[str, str]
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
     patch: Report
 
     def __repr__(self) -> str:
-        groups = defaultdict(list, {("changed", self.format): self.quantized})
+        groups, usual = defaultdict(list), describe(self.format, self.weight_only)
+        for name in self.quantized:
+            groups["changed", self.heads.get(name, usual)].append(name)
         for name, reason in self.skipped.items():
             groups["skipped", reason].append(name)
-        rows = [(*key, len(names), _sample(names)) for key, names in groups.items() if names]
+        rows = [(*key, len(names), _sample(names)) for key, names in groups.items()]
         width = max((len(sample) for *_, sample in rows), default=0)
         lines = [
             f"normkern quantised {len(self.quantized)} layers and skipped {len(self.skipped)}: "
@@ -40,6 +46,10 @@ class QuantizationReport:
             *(f"{state} {n:4}  {sample:{width}}  {text}" for state, text, n, sample in rows),
         ]
         return "\n".join([*lines, repr(self.patch)])
+
+
+def describe(format: str, weight_only: bool) -> str:
+    return f"{format}, {'weight-only' if weight_only else 'with quantised inputs'}"
 
 
 def _sample(names: list[str]) -> str:

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..quantization import state
 from ..quantization.linear import QuantizedLinear
+from .selection import output_heads
 
 _ADVICE = (
     "from_pretrained cannot read these weights. Build the model with from_config, "
@@ -37,16 +38,28 @@ def mark_configs(modules: Iterable[nn.Module]) -> None:
                 module.register_to_config(quantization_config=mark)  # type: ignore[operator]
 
 
-def _mark_for(module: nn.Module) -> dict[str, str] | None:
-    formats = {each.recipe.name for each in module.modules() if isinstance(each, QuantizedLinear)}
-    if not formats:
+def _mark_for(module: nn.Module) -> dict[str, Any] | None:
+    """It has what `quantize_model` must be given, to build the model that the weights fit."""
+    layers = {n: each for n, each in module.named_modules() if isinstance(each, QuantizedLinear)}
+    if not layers:
         return None
+    heads = output_heads(dict(module.named_modules())).keys() & layers.keys()
+    blocks = [layer for name, layer in layers.items() if name not in heads] or layers.values()
     # Both libraries raise if there is no `quant_method`. Given one that it does not know,
     # transformers only logs a warning, and loads the codes as weights.
-    return {"quantized_by": "normkern", "format": ", ".join(sorted(formats)), "note": _ADVICE}
+    mark = {"quantized_by": "normkern", **_settings(blocks), "note": _ADVICE}
+    return {**mark, "head": _settings(layers[name] for name in heads)} if heads else mark
 
 
-def _mark_with_parts(config: Any, mark: dict[str, str], unquantized: set[int]) -> None:
+def _settings(layers: Iterable[QuantizedLinear]) -> dict[str, Any]:
+    recipes = {layer.recipe for layer in layers}
+    return {
+        "format": ", ".join(sorted({recipe.name for recipe in recipes})),
+        "weight_only": all(recipe.weight_only for recipe in recipes),
+    }
+
+
+def _mark_with_parts(config: Any, mark: dict[str, Any], unquantized: set[int]) -> None:
     """A part, such as CLIP's text encoder, can be loaded alone, and then sees only its config."""
     config.quantization_config = dict(mark)
     for part in (getattr(config, name, None) for name in config.sub_configs):

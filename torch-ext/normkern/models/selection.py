@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..patching.modules import lineage
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_IS_HEAD = "it is an output head"
 _SMALLEST_MATRIX = 16  # Narrower parameters are the kernels of convolutions, or rows of scales.
 
 
@@ -29,7 +30,7 @@ _BLOCK = re.compile(r"(^|\.)\d+\.")  # Something inside an element of a list of 
 _HEAD = re.compile(r"(^|\.)((\w+_)?heads?|classifier)(\.|$)|^output$")
 _EMBEDDING = _part_of_name("embed|embedder|embeddings?")
 _ROUTER = _part_of_name("router")
-_GATE = re.compile(r"(^|\.)(gate|gating|wg)(\.|$)")
+_GATE = re.compile(r"(^|\.)((\w+_)?gate|gating|wg)(\.|$)")
 _ADAPTER = _part_of_name("lora")
 _CONDITIONING = _part_of_name(
     r"adaln|mod|modulation\d?|norm\w*\.(linear|emb)|film(layer)?|temb|time_emb|timestep"
@@ -37,7 +38,7 @@ _CONDITIONING = _part_of_name(
 
 
 class LayerChoice(NamedTuple):
-    chosen: dict[str, nn.Linear]
+    chosen: dict[str, Any]
     left: dict[str, str]
 
 
@@ -45,9 +46,9 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
     """`modules` holds every module of the model by its name."""
     distinct = set(modules.values())
     owners = Counter(id(weight) for each in distinct for weight in each.parameters(recurse=False))
-    choice = LayerChoice({}, {})
+    choice, heads = LayerChoice({}, {}), output_heads(modules)
     for name, module in modules.items():
-        if not isinstance(module, nn.Linear):
+        if not (isinstance(module, nn.Linear) or _is_conv1d(module)):
             if _has_matrix(module):
                 choice.left[name] = f"{type(module).__name__} is not an nn.Linear"
         elif isinstance(module, QuantizedLinear):
@@ -55,10 +56,11 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
         elif name in skipped:
             choice.left[name] = "it matches skip"
         elif reason := (
-            _role(name, module, modules)
-            or _obstacle(module)
+            (_IS_HEAD if name in heads else None)
+            or _role(name, module, modules)
+            or obstacle(name, module)
             or ("its weight is tied to another" if owners[id(module.weight)] > 1 else None)
-            or recipe.misfit(module.in_features, module.out_features)
+            or recipe.misfit(*reversed(matrix_of(module).shape))
         ):
             choice.left[name] = reason
         else:
@@ -66,14 +68,34 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
     return choice
 
 
-def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | None:
+def output_heads(modules: dict[str, nn.Module]) -> dict[str, nn.Linear]:
+    """Those that a model of transformers names as its own, or else those that are named so."""
+    asked = (getattr(each, "get_output_embeddings", None) for each in modules.values())
+    declared = {id(ask()) for ask in asked if ask is not None}
+    linears = {name: each for name, each in modules.items() if isinstance(each, nn.Linear)}
+    heads = {name: each for name, each in linears.items() if id(each) in declared}
+    return heads or {n: each for n, each in linears.items() if _role(n, each, modules) == _IS_HEAD}
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """Its weight as `[N, K]`."""
+    return layer.weight.detach().t() if _is_conv1d(layer) else layer.weight
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's Linear layer, which holds its weight transposed."""
+    cls = type(module)
+    return (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _role(name: str, linear: nn.Module, modules: dict[str, nn.Module]) -> str | None:
     """These layers are small or run on few rows, and an error in them reaches everything."""
     # The innermost model of transformers or diffusers that holds it. Those keep their blocks in
     # lists, whereas a plain module may have no blocks at all.
     homes = [part for part in lineage(name) if hasattr(type(modules.get(part)), "from_pretrained")]
     path = name[len(homes[0]) :] if homes else name
     if _HEAD.search(path) and not _BLOCK.search(path):
-        return "it is an output head"
+        return _IS_HEAD
     if homes and not _BLOCK.search(path):
         return "it is outside the blocks"
     if homes and hasattr(modules[homes[0]], "decode"):
@@ -89,17 +111,20 @@ def _role(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> str | 
     return None
 
 
-def _is_router(name: str, linear: nn.Linear, modules: dict[str, nn.Module]) -> bool:
+def _is_router(name: str, linear: nn.Module, modules: dict[str, nn.Module]) -> bool:
     classes = (type(modules.get(part)).__name__ for part in lineage(name))
     if _ROUTER.search(name) or any(each.endswith("Router") for each in classes):
         return True
     # An MLP's first layer may be called `gate` too, but it does not narrow its input.
-    return bool(_GATE.search(name)) and linear.out_features < linear.in_features
+    is_narrowing = isinstance(linear, nn.Linear) and linear.out_features < linear.in_features
+    return bool(_GATE.search(name)) and is_narrowing
 
 
-def _obstacle(linear: nn.Linear) -> str | None:
+def obstacle(name: str, linear: Any) -> str | None:
     """What would be lost or broken if the layer became a `QuantizedLinear`."""
-    if type(linear) is not nn.Linear:
+    if _is_conv1d(linear) and name.endswith("base_layer"):
+        return "its adapter expects a transposed weight. Add the adapter after quantising"
+    if type(linear) is not nn.Linear and not _is_conv1d(linear):
         return f"{type(linear).__name__} may compute something other than nn.Linear does"
     if set(linear._parameters) != {"weight", "bias"} or linear._buffers:
         return "it has other tensors than a weight and a bias"

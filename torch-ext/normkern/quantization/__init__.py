@@ -1,10 +1,15 @@
-"""A Linear layer that runs in FP8 or NVFP4. Stored pickles name `linear`, `recipes` and `products`.
+"""A Linear layer with a weight of 8 or 4 bits. Pickles name `linear`, `recipes` and `products`.
 
 linear     `QuantizedLinear`
 recipes    what differs between the formats
+weight     a layer's codes and scales
+search     the NVFP4 block scales with the least error
+overflow   makes an infinity show in a result
 products   the calls of PyTorch's scaled matrix product
 trial      tries a product on the user's GPU before it is trusted
-state      a layer's entries in a state dict
+gradient   the backward pass of a layer that quantises its input
 sharing    lets the layers that read one tensor share its codes
 decoded    what a model gets when it reads a layer's `weight`
+state      a layer's entries in a state dict
+loaders    serves the loaders that do not tell a layer enough
 """

@@ -5,44 +5,59 @@ PyTorch's private names: as a subclass of `nn.Module`, it uses and overrides tho
 
 from __future__ import annotations
 
+from functools import partial
 from types import MethodType
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
 
+from .._dispatch.checks import FLOATS
 from .._dispatch.private import is_any_autocast_enabled
 from ..formats import Format
+from ..ops.linear.operators import quantized_linear
+from ..ops.linear.weights import DTYPES
 from ..quantized import Quantized
-from . import products, state, trial
-from .decoded import decoded_weight, refuse_write
-from .products import Weight
-from .recipes import Recipe, recipe_for
-from .sharing import codes_of
+from . import loaders, overflow, products, state, trial
+from .decoded import DecodedWeight, Source
+from .gradient import StraightThrough
+from .recipes import Recipe
+from .sharing import Codes, codes_of
+from .weight import Weight
+
+# Up to this many rows of FP8() codes go to our kernel, and more to PyTorch's product.
+MOST_ROWS_FOR_OUR_KERNEL = 16
+_INPUTS_DTYPE = DTYPES[None]
 
 
 class QuantizedLinear(nn.Linear):
-    """A copy of `linear` for inference, which multiplies its input and its weight in `format`.
+    """A copy of `linear` whose weight is in `format`. Gradients reach its input and its bias.
+
+    With `weight_only` it multiplies its input as it comes, and otherwise quantises that too. `None`
+    stands for True in the formats of 4 bits, and where the weight's GPU has no such product.
 
     Attributes:
-        input_format: the format in which it quantises its input. `forward` takes a `Quantized` in
-            this format in place of the rows that it was made from, and gives the same bits.
-        dtype: the dtype of its results, which follows `.to(dtype)`. Under autocast they have
-            autocast's dtype instead, but the input is still quantised as it comes.
+        weight_only: which of the two it does.
+        input_format: the format in which it quantises its input, or None. `forward` takes a
+            `Quantized` in this format in place of the rows that it was made from.
+        dtype: that of `weight`, and of the result for such codes. It follows `.to(dtype)`.
         quantized_weight: the weight's codes and scales.
-        weight: a read-only tensor of that dtype, decoded whenever its values are used.
+        weight: a tensor that is decoded whenever its values are used. A write quantises it again.
     """
 
     recipe: Recipe
-    input_format: Format
+    weight_only: bool
+    input_format: Format | None
     dtype: torch.dtype
-    codes: Tensor
 
-    def __init__(self, linear: nn.Linear, format: Format) -> None:
-        recipe, weight = recipe_for(format), linear.weight
+    def __init__(
+        self, linear: nn.Linear, format: Format, *, weight_only: bool | None = None
+    ) -> None:
+        weight = linear.weight
+        recipe = trial.choose(format, weight_only, [(weight.device, weight.dtype)])
         if misfit := recipe.misfit(linear.in_features, linear.out_features):
             raise ValueError(f"{misfit}, so it cannot hold {linear}")
-        trial.require(recipe, weight.device, weight.dtype)
         nn.Module.__init__(self)
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.register_parameter("bias", linear.bias)
@@ -50,90 +65,248 @@ class QuantizedLinear(nn.Linear):
         self.hold(recipe.encode_weight(weight))
 
     @classmethod
-    def take_over(cls, linear: Any, recipe: Recipe) -> None:
+    def take_over(cls, linear: Any, matrix: Tensor, recipe: Recipe) -> None:
         """Turns `linear` itself into a layer with no values yet, which `hold` then gives it.
 
-        Hooks on it, and every reference to it, stay good. Its dictionaries of tensors are replaced
-        rather than changed, so that a shallow copy of its attributes can bring it back.
+        `matrix` is its weight as `[N, K]`. Hooks on it, and every reference to it, stay good. Its
+        containers are replaced rather than changed, so that a shallow copy of its attributes can
+        bring it back.
         """
-        outline = torch.empty_like(linear.weight, device="meta")
+        outline = torch.empty(matrix.shape, dtype=matrix.dtype, device="meta")
         linear.__class__ = cls
-        linear._parameters, linear._buffers = {"bias": linear.bias}, {}
+        linear.out_features, linear.in_features = matrix.shape
+        linear._parameters = {"bias": linear.bias}
         if "_old_forward" in vars(linear):  # What accelerate's hook calls.
             linear._old_forward = MethodType(cls.forward, linear)
         linear._use(recipe, outline.dtype)
         linear.hold(recipe.encode_weight(outline))
 
+    def change_recipe(self, recipe: Recipe) -> None:
+        """To the other one of the same format, which has the same codes and scales."""
+        weight = self._operand()
+        if weight.scale is not None:
+            weight = weight._replace(scale=state.as_field("weight_scale", weight.scale, recipe))
+        self._use(recipe, self.dtype)
+        self.hold(weight)
+
     def _use(self, recipe: Recipe, dtype: torch.dtype) -> None:
-        self.recipe, self.input_format, self.dtype = recipe, recipe.format, dtype
+        self.recipe, self.weight_only, self.dtype = recipe, recipe.weight_only, dtype
+        self.input_format = None if recipe.weight_only else recipe.format
+        _, self._bits, self._divisor = recipe.format._pack()
+        self.input_bits = None if recipe.weight_only else self._bits  # For a patched forward.
+        self._has_row_scales = recipe.product is products.with_row_scales
 
     def hold(self, weight: Weight) -> None:
-        """Buffers, since libraries take a model's dtype from its first parameter."""
-        self._buffers.update(weight._asdict())
+        """In buffers, since libraries take a model's dtype from its first parameter.
+
+        They are contiguous, as offloading to disk needs. accelerate sets only those entries whose
+        names it finds among the buffers, so each has an empty one.
+        """
+        if self.recipe.transposes_scale and weight.scale is not None:
+            weight = weight._replace(scale=weight.scale.t())
+        names = (name for name, field in state.FIELDS.items() if getattr(weight, field) is not None)
+        self._buffers = {**weight._asdict(), **dict.fromkeys(names)}
+        self._non_persistent_buffers_set = set(Weight._fields)
 
     def _operand(self) -> Weight:
         held: Any = self._buffers  # This spares nn.Module's slow search for each attribute.
-        return Weight(held["codes"], held["scale"], held["block_scale"])
+        scale = held["scale"].t() if self.recipe.transposes_scale else held["scale"]
+        return Weight(held["codes"], scale, held["block_scale"])
+
+    def forward(self, input: Tensor | Quantized | Codes) -> Tensor:
+        """A token waits for this code, so the usual call goes straight to the operator."""
+        if type(input) is Tensor and not input.is_nested:
+            if not self.weight_only:
+                return self._multiply_codes(codes_of(input, self._bits, self._divisor), input)
+            if not is_any_autocast_enabled():
+                held = self._buffers
+                return quantized_linear(
+                    input,
+                    None,
+                    held["codes"],
+                    held["scale"],
+                    held["block_scale"],
+                    self._bits,
+                    self._parameters["bias"],
+                    _INPUTS_DTYPE,
+                )
+        elif type(input) is tuple:  # From a patched forward.
+            return self._multiply_codes(input, None)
+        return self._forward_any(input)
+
+    def _forward_any(self, input: Any) -> Tensor:
+        if isinstance(input, Quantized):
+            if input.format != self.input_format:
+                wanted = "for a weight-only layer" if self.weight_only else None
+                wanted = wanted or f"or be in {self.input_format}"
+                raise ValueError(f"input must be a tensor {wanted}, not in {input.format}")
+            codes: Codes = (input.data, input.scale, input.block_scale, self.dtype, None)
+            return self._multiply_codes(codes, None)
+        if getattr(input, "is_nested", False):
+            return _for_each_row(self.forward, input)
+        if not self.weight_only:
+            return self._multiply_codes(codes_of(input, self._bits, self._divisor), input)
+        if is_any_autocast_enabled():
+            input = input.to(_under_autocast(input, input.dtype))
+        return quantized_linear(input, None, *self._operand(), self._bits, self.bias, _INPUTS_DTYPE)
+
+    def _multiply_codes(self, codes: Codes, input: Tensor | None) -> Tensor:
+        """`input` is what they were made from, if it could need a gradient."""
+        data, scale, block_scale, dtype, operands = codes
+        bias = self._parameters["bias"]
+        if is_grad_enabled() and (_needs_gradient(input) or _needs_gradient(bias)):
+            with torch.no_grad():
+                product = self._multiply_codes(codes, None)
+            return StraightThrough.apply(product, input, bias, *self._operand(), self._bits)
+        if is_any_autocast_enabled():
+            dtype = _under_autocast(data, dtype)
+
+        if self._has_row_scales and scale is not None:
+            is_few = scale.numel() <= MOST_ROWS_FOR_OUR_KERNEL
+            if operands is None or type(is_few) is not bool:
+                is_few = _holds_for_every_length(is_few)
+            if data.is_cpu:
+                is_few, scale = True, scale * overflow.FP8_HEADROOM / overflow.FP8_HEADROOM
+            if is_few:  # The kernel applies the row's scale first, which lets an infinity show.
+                held = self._buffers
+                weight = held["codes"], held["scale"], None, self._bits
+                return quantized_linear(data, scale, *weight, bias, DTYPES[dtype])
+
+        shape = (*data.shape[:-1], self.out_features)
+        if data.numel() == 0:
+            return data.new_empty(shape, dtype=dtype)
+        operands = [] if operands is None else operands
+        if not operands:
+            operands.append(overflow.shown(self.recipe.format, data, scale, block_scale))
+        multiply = self.recipe.product if data.is_cuda or data.is_meta else products.dequantized
+        assert multiply is not None
+        return multiply(operands[0], self._operand(), bias, dtype).view(shape)
 
     @property
     def quantized_weight(self) -> Quantized:
-        return self._operand().as_quantized(self.input_format)
+        return self._operand().as_quantized(self.recipe.format)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape = (self.out_features, self.in_features)
-        return decoded_weight(self.quantized_weight, shape, self.dtype)
+        source = self._source()
+        if is_compiling():  # A compiler itself drops the work if no value is used.
+            return source.decode(self.dtype)
+        if loaders.is_read_by_accelerate():
+            codes = self._entry_for_accelerate("weight")
+            # It casts what it loads to this dtype, and would make FP8 codes of 16-bit weights.
+            if codes.dtype == torch.uint8:
+                return codes
+        outline = torch.empty(source.shape, dtype=self.dtype, device="meta")
+        return DecodedWeight(outline, source, self._replace_weight)
 
-    def forward(self, input: Tensor | Quantized) -> Tensor:
-        bias = self._parameters["bias"]
-        if is_grad_enabled() and (_needs_gradient(input) or _needs_gradient(bias)):
-            return _WithoutGradient.apply(self, input, bias)
-        return self._multiply(input, bias)
+    @property
+    def weight_scale(self) -> Tensor:
+        """The state dict's entry of this name, for code that looks entries up as attributes."""
+        if loaders.is_read_by_accelerate():
+            return self._entry_for_accelerate("weight_scale")
+        return self._entry("weight_scale")
 
-    def _multiply(self, input: Tensor | Quantized, bias: Tensor | None) -> Tensor:
-        format, dtype = self.input_format, self.dtype
-        if isinstance(input, Quantized):
-            rows = input
-        else:
-            has_hooks = bool(self._forward_pre_hooks or self._forward_hooks)
-            rows = codes_of(input, format, reader_has_hooks=has_hooks)
-        if rows.format is not format and rows.format != format:
-            raise ValueError(f"input must be a tensor or be in {format}, not in {rows.format}")
-        codes = rows.data
-        if is_any_autocast_enabled() and torch.is_autocast_enabled(codes.device.type):
-            dtype = torch.get_autocast_dtype(codes.device.type)
-        shape = (*codes.shape[:-1], self.out_features)
-        if 0 in shape:
-            return codes.new_empty(shape, dtype=dtype)
-        product = self.recipe.product if codes.is_cuda or codes.is_meta else products.dequantized
-        return product(rows, self._operand(), bias, dtype).view(shape)
+    @property
+    def weight_block_scale(self) -> Tensor:
+        """Likewise. It is a copy."""
+        if loaders.is_read_by_accelerate():
+            return self._entry_for_accelerate("weight_block_scale")
+        return self._entry("weight_block_scale")
+
+    def _source(self) -> Source:
+        return Source(self.recipe, self._operand(), (self.out_features, self.in_features))
+
+    def _replace_weight(self, values: Tensor) -> Source:
+        if not isinstance(values, Tensor) or values.dim() != 2 or values.dtype not in FLOATS:
+            raise ValueError("weight must be a matrix of float16, bfloat16 or float32")
+        if misfit := self.recipe.misfit(values.shape[1], values.shape[0]):
+            raise ValueError(f"weight cannot have shape {list(values.shape)}: {misfit}")
+        trial.require(self.recipe, values.device, values.dtype)
+        if not isinstance(values, DecodedWeight):
+            self.hold(self.recipe.encode_changed(values, self._operand()))
+        elif not values.is_whole() or values.source.recipe != self.recipe:
+            self.hold(self.recipe.encode_changed(values.decoded(), self._operand()))
+        elif values.source.weight.codes is not self._buffers["codes"]:
+            self.hold(values.source.weight)
+        (self.out_features, self.in_features), self.dtype = values.shape, values.dtype
+        return self._source()
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.recipe.name}"
+        return f"{super().extra_repr()}, format={self.recipe.name}, weight_only={self.weight_only}"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            refuse_write()
-        super().__setattr__(name, value)
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not None:  # DataParallel copies the empty buffer of this name.
+            self._replace_weight(value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        if "weight_only" not in attributes:  # 0.1.0 quantised inputs, and held the transposes.
+            codes, scale, block_scale = (attributes["_buffers"][name] for name in Weight._fields)
+            scale = None if scale is None else scale.t()
+            rows = Quantized(self.recipe.format, codes.t(), scale, block_scale)
+            self._use(self.recipe, self.dtype)
+            self.hold(Weight.from_quantized(rows))
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedLinear:
         """Serves `.to`, `.cuda`, `.half` and their kin. Codes and scales move, but are not cast."""
-        target = convert(self.codes.new_empty(0, dtype=self.dtype))
-        trial.require(self.recipe, target.device, target.dtype)
+        target = convert(self._operand().codes.new_empty(0, dtype=self.dtype))
+        # Layerwise casting keeps a layer in float8 between its calls.
+        trial.require(
+            self.recipe, target.device, target.dtype if target.dtype in FLOATS else FLOATS[0]
+        )
         self.dtype = target.dtype
 
         def convert_bias_only(tensor: Tensor) -> Tensor:
-            converted = convert(tensor)
-            is_held = any(tensor is buffer for buffer in self._buffers.values())
-            was_cast = converted.dtype != tensor.dtype
-            return tensor.to(converted.device) if is_held and was_cast else converted
+            if not any(tensor is buffer for buffer in self._buffers.values()):
+                return convert(tensor)
+            as_bytes = tensor.view(torch.uint8)  # Only `.type` casts these.
+            converted = convert(as_bytes)
+            if converted is as_bytes or converted.dtype != torch.uint8:
+                return tensor.to(converted.device)
+            return converted.view(tensor.dtype)
 
         return super()._apply(convert_bias_only, recurse)
+
+    def _entries(self) -> dict[str, Tensor]:
+        return state.entries(self.quantized_weight, self.in_features)
+
+    def _entry(self, name: str) -> Tensor:
+        if name not in self._buffers:
+            raise AttributeError(name)
+        return self._entries()[name]
+
+    def _entry_for_accelerate(self, name: str) -> Tensor:
+        entry = self._entry(name)
+        loaders.catch_next_write(self, name, partial(self._receive, name, entry))
+        return entry
+
+    def _receive(self, name: str, old: Tensor, entry: Tensor) -> None:
+        entry = state.without_cast(entry, old.dtype)
+        if mismatch := state.mismatch({name: entry}, {name: old}):
+            raise ValueError(self._refusal("", mismatch))
+        self._load({name: entry}, assign=True)
+
+    def _load(self, entries: dict[str, Tensor], assign: bool) -> None:
+        for name, entry in entries.items():
+            field, new = state.FIELDS[name], state.as_field(name, entry.detach(), self.recipe)
+            if assign:
+                trial.require(self.recipe, entry.device, self.dtype)
+                self.hold(self._operand()._replace(**{field: new}))  # type: ignore[arg-type]
+            else:
+                getattr(self._operand(), field).copy_(new)
+
+    def _refusal(self, prefix: str, mismatch: str) -> str:
+        return (
+            f"{prefix}weight is in {self.recipe.name}, but the state dict is not: {mismatch}. "
+            "Give quantize_model the format that was saved, or load 16-bit weights before it."
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for callback in state.before_saving:
             callback()
-        for name, tensor in state.entries(self.quantized_weight, self.in_features).items():
+        for name, tensor in self._entries().items():
             destination[prefix + name] = tensor
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias if keep_vars else self.bias.detach()
@@ -148,44 +321,50 @@ class QuantizedLinear(nn.Linear):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        """Renames the entries after the buffers that they fill, and leaves the rest to PyTorch."""
+        """Loads the weight's entries, and leaves the bias to PyTorch."""
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        renamed = {prefix + "bias": given.pop("bias")} if "bias" in given else {}
-        own = state.entries(self.quantized_weight, self.in_features)
+        bias, own = given.pop("bias", None), self._entries()
         if mismatch := state.mismatch(given, own):
-            errors.append(
-                f"{prefix}weight is in {self.recipe.name}, but the state dict is not: {mismatch}. "
-                "Give quantize_model the format that was saved, or load 16-bit weights before it."
-            )
+            errors.append(self._refusal(prefix, mismatch))
             return
-        for name in own:
-            buffer = state.BUFFERS[name]
-            if name in given:
-                trial.require(self.recipe, given[name].device, self.dtype)
-                renamed[prefix + buffer] = state.as_buffer(name, given[name])
-            else:
-                missing.append(prefix + name)
-                renamed[prefix + buffer] = getattr(self, buffer)
-        super()._load_from_state_dict(
-            renamed, prefix, metadata, strict, missing, unexpected, errors
-        )
+        assign = metadata.get("assign_to_params_buffers", False)
+        if assign and bias is not None:
+            self.dtype = bias.dtype
+        elif assign and given and own["weight"].is_meta and self._parameters["bias"] is None:
+            self.dtype = loaders.dtype_being_assigned() or self.dtype
+        self._load(given, assign)
+        missing += [prefix + name for name in own if name not in given]
+        rest = {} if bias is None else {prefix + "bias": bias}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
 
 
-def _needs_gradient(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """A model may run outside `no_grad`. Only a backward pass is a mistake."""
+def _under_autocast(rows: Tensor, dtype: torch.dtype) -> torch.dtype:
+    kind = rows.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else dtype
 
-    @staticmethod
-    def forward(ctx: Any, layer: QuantizedLinear, input: Any, bias: Tensor | None) -> Tensor:
-        # Autograd would forbid in-place ops on the view that the layer returns.
-        return layer._multiply(input, bias).clone()
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "a QuantizedLinear has no backward pass. Train the 16-bit model, which normkern.patch "
-            "speeds up, and call quantize_model after that."
-        )
+def _holds_for_every_length(condition: Any) -> bool:
+    """Branching on a length that a graph leaves open would split the graph."""
+    if not is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It is slow to import.
+
+    return statically_known_true(condition)
+
+
+def _for_each_row(function: Callable[[Tensor], Tensor], input: Any) -> Tensor:
+    if input.layout != torch.jagged:
+        return torch.nested.as_nested_tensor([function(part) for part in input.unbind()])
+    return torch.nested.nested_tensor_from_jagged(
+        function(input.values()),
+        input.offsets(),
+        input.lengths(),
+        input._ragged_idx,
+        input._maybe_min_seqlen,
+        input._maybe_max_seqlen,
+    )

@@ -8,37 +8,20 @@ PyTorch's private names: this is the one module that calls `_scaled_mm`.
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import Format
 from ..quantized import Quantized
+from .weight import Weight
 
 # Whether the product with row scales leaves its sums in the tensor cores' narrower accumulators,
 # rather than moving them to fp32 at intervals. PyTorch's other scaled products have no use for it.
 FAST_ACCUMULATION = True
 # cuBLAS refuses group scales unless each of their columns starts on a 16-byte boundary.
 _GROUP_ROW_MULTIPLE = 4
-
-
-class Weight(NamedTuple):
-    """A weight as the product's right operand. It is transposed once, to save host time."""
-
-    codes: Tensor
-    scale: Tensor | None
-    block_scale: Tensor | None  # Swizzled tiles, which the product takes as they are.
-
-    @classmethod
-    def from_quantized(cls, rows: Quantized) -> Weight:
-        return cls(rows.data.t(), None if rows.scale is None else rows.scale.t(), rows.block_scale)
-
-    def as_quantized(self, format: Format) -> Quantized:
-        scale = None if self.scale is None else self.scale.t()
-        return Quantized(format, self.codes.t(), scale, self.block_scale)
-
 
 Product = Callable[[Quantized, Weight, Optional[Tensor], torch.dtype], Tensor]
 
@@ -60,11 +43,11 @@ def with_row_scales(
     if bias is None and dtype == torch.float16:
         # The CUTLASS kernel of torch 2.10 and 2.11 takes the result's type from the bias. Without
         # one it writes bf16 bits into the fp16 result (pytorch/pytorch#187569).
-        bias = weight.codes.new_zeros(weight.codes.shape[1], dtype=dtype)
+        bias = weight.codes.new_zeros(weight.codes.shape[0], dtype=dtype)
     elif bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     assert rows.scale is not None and weight.scale is not None
-    operands = _matrix(rows.data), weight.codes, _matrix(rows.scale), weight.scale
+    operands = _matrix(rows.data), weight.codes.t(), _matrix(rows.scale), weight.scale.t()
     return torch._scaled_mm(*operands, bias, None, dtype, FAST_ACCUMULATION)
 
 
@@ -74,16 +57,19 @@ def with_group_scales(
     assert rows.scale is not None and weight.scale is not None
     codes, scale = _matrix(rows.data), _matrix(rows.scale)
     count = codes.shape[0]
-    if padding := -count % _GROUP_ROW_MULTIPLE:
+    # A compiled graph always pads, since a branch would make one for each kind of length.
+    if torch.compiler.is_compiling() or count % _GROUP_ROW_MULTIPLE:
+        padding = _GROUP_ROW_MULTIPLE - count % _GROUP_ROW_MULTIPLE
         codes = F.pad(codes.view(torch.uint8), (0, 0, 0, padding)).view(codes.dtype)
         scale = F.pad(scale.t(), (0, padding)).contiguous().t()
-    operands = codes, weight.codes, scale, weight.scale
+    operands = codes, weight.codes.t(), scale, weight.scale.t()
     return _add_bias(torch._scaled_mm(*operands, out_dtype=dtype)[:count], bias, dtype)
 
 
 def mxfp8(rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     assert rows.block_scale is not None and weight.block_scale is not None
-    operands = _matrix(rows.data), weight.codes, rows.block_scale, weight.block_scale
+    tiles = weight.block_scale.view(rows.block_scale.dtype)
+    operands = _matrix(rows.data), weight.codes.t(), rows.block_scale, tiles
     return _add_bias(torch._scaled_mm(*operands, out_dtype=dtype), bias, dtype)
 
 
@@ -92,7 +78,7 @@ def nvfp4(rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dty
     assert rows.block_scale is not None and weight.block_scale is not None
     assert rows.scale is not None and weight.scale is not None
     left, right = (t.view(torch.float4_e2m1fn_x2) for t in (_matrix(rows.data), weight.codes))
-    operands = left, right, rows.block_scale, weight.block_scale
+    operands = left, right.t(), rows.block_scale, weight.block_scale.view(rows.block_scale.dtype)
     product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
     return _add_bias(product.mul_(_matrix(rows.scale) * weight.scale), bias, dtype)
 

@@ -1,69 +1,46 @@
 """Lets the layers that read one tensor share its codes, as those of Q, K and V do.
 
-Only a patched forward offers tensors, and only those that it has just computed. An offer ends with
-that call, so no codes outlive it or reach a CUDA graph that is captured later.
+Only a patched forward offers a tensor: one that it has just computed, and that nothing else can
+reach or write to. The offer is an attribute of the tensor, and so ends with it.
+
+PyTorch's private names: the current stream's handle, in a tenth of the time of the public call.
 """
 
 from __future__ import annotations
 
-import weakref
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from .._dispatch.private import version_and_address
-from ..formats import Format
-from ..ops.quantize.operators import quantize
+from ..ops.quantize.operators import encode
 from ..quantized import Quantized
 
+# The data, scale and block scale; the dtype of the rows that they were made from; and a list in
+# which the first reader leaves what PyTorch's product takes, or None if a compiler may be tracing.
+# A class would cost a Python call to build.
+Codes = tuple[Tensor, Optional[Tensor], Optional[Tensor], torch.dtype, Optional[list[Quantized]]]
 
-class Offers:
-    """Those of one call. Each stands while this object and its rows do."""
-
-    def __init__(self) -> None:
-        self._own: dict[int, _Offer] = {}
-
-    def add(self, rows: Tensor, codes: Quantized | None) -> Tensor:
-        """Returns the rows for the layers to read. Without `codes`, the first reader makes them."""
-        # Their version tells whether the codes are still those of the rows.
-        rows = _with_version(rows) if rows.is_inference() else rows
-        key, offers = id(rows), weakref.ref(self)
-
-        def withdraw(_: object) -> None:
-            if (alive := offers()) is not None:
-                alive._own.pop(key, None)
-
-        self._own[key] = _standing[key] = _Offer(weakref.ref(rows, withdraw), codes)
-        return rows
+_OFFER = "_normkern_codes"
+_internals: Any = torch._C
 
 
-def _with_version(rows: Tensor) -> Tensor:
-    """The same memory, in a tensor that counts writes, as those of inference mode do not."""
-    with torch.inference_mode(False):
-        counting = torch.empty(0, dtype=rows.dtype, device=rows.device)
-        return counting.set_(
-            rows.untyped_storage(), rows.storage_offset(), rows.shape, rows.stride()
-        )
+def offer(rows: Tensor, bits: int, codes: Codes | None) -> None:
+    """`bits` is the format's encoding. Without `codes`, the first reader makes them."""
+    stream = rows.is_cuda and _internals._cuda_getCurrentRawStream(rows.get_device())
+    rows.__dict__[_OFFER] = {(bits, stream): codes}
 
 
-class _Offer:
-    def __init__(self, rows: weakref.ref[Tensor], codes: Quantized | None) -> None:
-        self.rows, self.codes, self.state = rows, codes, version_and_address(rows())
-
-
-_standing: weakref.WeakValueDictionary[int, _Offer] = weakref.WeakValueDictionary()
-
-
-def codes_of(rows: Tensor, format: Format, *, reader_has_hooks: bool) -> Quantized:
-    if is_compiling():
-        return quantize(rows, format)
-    if reader_has_hooks:  # One might write through `.data`, which leaves the version as it is.
-        _standing.pop(id(rows), None)
-    offer = _standing.get(id(rows))
-    if offer is None or offer.state != version_and_address(rows):
-        return quantize(rows, format)
-    codes = offer.codes
-    if codes is None or (codes.format is not format and codes.format != format):
-        codes = offer.codes = quantize(rows, format)
+def codes_of(rows: Tensor, bits: int, divisor: float) -> Codes:
+    is_traced = is_dynamo_compiling()
+    offered = None if is_traced else rows.__dict__.get(_OFFER)
+    if offered is None:
+        data, scale, block_scale = encode(rows, None, bits, divisor)
+        return data, scale, block_scale, rows.dtype, None if is_traced else []
+    # The model orders its streams around the rows. It knows nothing of their codes.
+    key = bits, rows.is_cuda and _internals._cuda_getCurrentRawStream(rows.get_device())
+    codes = offered.get(key)
+    if codes is None:
+        codes = offered[key] = (*encode(rows, None, bits, divisor), rows.dtype, [])
     return codes

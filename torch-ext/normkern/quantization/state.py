@@ -13,9 +13,10 @@ from torch import Tensor
 from .._codes.encoding import Encoding
 from .._codes.swizzle import swizzle, unswizzle
 from ..quantized import Quantized
+from .recipes import Recipe
 
-# The buffer of `QuantizedLinear` that each entry comes from.
-BUFFERS = {"weight": "codes", "weight_scale": "scale", "weight_block_scale": "block_scale"}
+# The field of `Weight` that each entry comes from.
+FIELDS = {"weight": "codes", "weight_scale": "scale", "weight_block_scale": "block_scale"}
 # compressed-tensors stores its scales in the model's dtype. They widen exactly.
 _NARROW_SCALES = (torch.bfloat16, torch.float16)
 
@@ -30,7 +31,9 @@ def entries(weight: Quantized, in_features: int) -> dict[str, Tensor]:
     if weight.block_scale is not None:
         blocks = in_features // Encoding.unpack(*weight.format._pack()).group_size
         scales = unswizzle(weight.block_scale.view(torch.uint8), len(weight.data), blocks)
-        found["weight_block_scale"] = scales.contiguous().view(weight.block_scale.dtype)
+        # A slice of the padded buffer may be contiguous, but safetensors saves no part of a tensor.
+        scales = scales.clone(memory_format=torch.contiguous_format)
+        found["weight_block_scale"] = scales.view(weight.block_scale.dtype)
     return found
 
 
@@ -49,13 +52,24 @@ def mismatch(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | No
     return None
 
 
-def as_buffer(name: str, entry: Tensor) -> Tensor:
+def without_cast(entry: Tensor, dtype: torch.dtype) -> Tensor:
+    """Codes of 8 bits that a loader has widened, as they were. Anything else stays as it is."""
+    if entry.dtype == dtype or dtype.itemsize > 1 or not dtype.is_floating_point:
+        return entry
+    codes = entry.to(dtype)
+    if entry.is_meta or ((codes.to(entry.dtype) == entry) | entry.isnan()).all():
+        return codes
+    return entry
+
+
+def as_field(name: str, entry: Tensor, recipe: Recipe) -> Tensor:
     """The entry in the layout that the product reads."""
-    if name == "weight_scale":
-        return entry.float().t().contiguous()
     if name == "weight_block_scale":
-        return swizzle(entry.view(torch.uint8)).view(entry.dtype)
-    return entry.contiguous().t()
+        return swizzle(entry.view(torch.uint8))
+    if name == "weight":
+        return entry.contiguous()
+    scale = entry.float()
+    return scale.t().contiguous().t() if recipe.transposes_scale else scale.contiguous()
 
 
 def _describe(tensor: Tensor) -> str:

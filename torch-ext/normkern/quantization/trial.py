@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._threads import one_thread
+from ..formats import Format
 from ..ops.quantize.operators import quantize
 from ..quantized import Quantized
 from . import products
-from .products import Weight
-from .recipes import RECIPES, Recipe
+from .recipes import RECIPES, Recipe, recipe_for
+from .weight import Weight
 
 # One token, and a count that needs every kind of padding. The widths end in partial tiles.
 _ROW_COUNTS = (1, 133)
@@ -33,14 +35,34 @@ class Failure(NamedTuple):
     reason: str
 
 
+def choose(
+    format: Format,
+    weight_only: bool | None,
+    weights: Iterable[tuple[torch.device, torch.dtype]],
+    argument: str = "format",
+) -> Recipe:
+    """For weights on those devices and in those dtypes. `None` gives way to any of their GPUs."""
+    recipe = recipe_for(format, weight_only, argument)
+    for device, dtype in weights:
+        if weight_only is None and _failure(recipe, device, dtype):
+            return recipe_for(format, weight_only=True)
+        require(recipe, device, dtype)
+    return recipe
+
+
 def require(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless a layer can run on `device`."""
-    if device.type != "cuda" or not (failure := attempt(recipe, device, dtype)):
-        return
-    working = [other.name for other in RECIPES if not attempt(other, device, dtype)]
-    advice = f"These work on it: {', '.join(working)}" if working else "No format works on it"
-    gpu = torch.cuda.get_device_name(device)
-    raise RuntimeError(f"{recipe.name} does not work on the {gpu}: {failure.reason}. {advice}.")
+    if failure := _failure(recipe, device, dtype):
+        working = ", ".join(other.name for other in RECIPES if not attempt(other, device, dtype))
+        raise RuntimeError(
+            f"{recipe.name} with quantised inputs does not work on the "
+            f"{torch.cuda.get_device_name(device)}: {failure.reason}. Give quantize_model "
+            f"weight_only=True{f', or one of {working}' if working else ''}."
+        )
+
+
+def _failure(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure | None:
+    return None if recipe.weight_only or device.type != "cuda" else attempt(recipe, device, dtype)
 
 
 @functools.cache
@@ -62,6 +84,7 @@ def attempt(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure
 def _compare(
     recipe: Recipe, rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
 ) -> Failure | None:
+    assert recipe.product is not None
     try:
         actual = recipe.product(rows, weight, bias, dtype).cpu()
     except torch.OutOfMemoryError:

@@ -72,16 +72,23 @@ def _save(ctx: Any, args: tuple[Any, ...], result: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight, needs = (*ctx.saved_tensors, ctx.bits), ctx.needs_input_grad
+    of_input = input_gradient(grad, weight, ctx.width) if needs[0] else None
+    return of_input, None, None, None, None, None, bias_gradient(grad) if needs[6] else None, None
+
+
+def input_gradient(grad: Tensor, weight: tuple[Any, ...], width: int) -> Tensor | None:
     """It decodes the weight again in pieces, rounded to the gradient's dtype."""
-    weight, of_input, of_bias = (*ctx.saved_tensors, ctx.bits), None, None
-    if ctx.needs_input_grad[0]:
-        with _without_autocast(grad):
-            for piece in _pieces(grad.shape[-1], ctx.width):
-                term = grad.narrow(-1, *piece) @ decode_weight(*weight, *piece, DTYPES[grad.dtype])
-                of_input = term if of_input is None else term.float() + of_input
-    if ctx.needs_input_grad[6]:
-        of_bias = grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=torch.float32)
-    return of_input, None, None, None, None, None, of_bias, None
+    total = None
+    with _without_autocast(grad):
+        for piece in _pieces(grad.shape[-1], width):
+            term = grad.narrow(-1, *piece) @ decode_weight(*weight, *piece, DTYPES[grad.dtype])
+            total = term if total is None else term.float() + total
+    return total
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    return grad.unsqueeze(0).sum(tuple(range(grad.dim())), dtype=torch.float32)
 
 
 def _reads(*args: Any) -> tuple[checks.Named, checks.Named]:

@@ -28,6 +28,8 @@ class _Quantize(Producer):
 
 
 _producer = _Quantize("quantize", name="quantize")
+# For callers that cannot spare the time for a `Quantized`. It takes a packed format.
+encode = _producer.new
 
 
 def quantize(input: Tensor, format: Format, *, out: Quantized | None = None) -> Quantized:

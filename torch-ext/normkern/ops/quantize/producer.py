@@ -39,7 +39,7 @@ class Producer:
     def __init__(self, family: str, name: str) -> None:
         self._fields = ("data", "scale", "block_scale", *self.extras)
         kinds = ["Tensor", *["Tensor?"] * (len(self._fields) - 1)]
-        self._new = define(
+        self.new = define(
             family,
             f"{name}({self.inputs}, {SCHEMA}) -> ({', '.join(kinds)})",
             cpu=self._allocate_and_write,
@@ -74,7 +74,7 @@ class Producer:
         if out is not None:
             return self.fill(inputs, format, out)
         packed = _pack(format)
-        return _result(format, packed[0], *self._new(*inputs, *packed))
+        return _result(format, packed[0], *self.new(*inputs, *packed))
 
     def fill(
         self, inputs: Inputs, format: Format, out: Quantized | None, **given: Tensor

@@ -30,8 +30,8 @@ _READING_FUNCTIONS |= {torch.cat, torch.chunk, torch.sigmoid, torch.stack, torch
 # Unpacking anything else may run a generator.
 _PLAIN_SEQUENCES = (tuple, list, torch.Size, Tensor)
 
-call_linear = guards.direct_linear("call_linear", otherwise="module(x)")
-try_linear = guards.direct_linear("try_linear", otherwise="None")
+call_linear = guards.direct_linear("call_linear", QuantizedLinear, otherwise="module(x)")
+try_linear = guards.direct_linear("try_linear", QuantizedLinear, otherwise="None")
 
 
 def unpacks_plainly(value: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +13,12 @@ from ..._plans.recording import Opaque, Recording, real
 from ..._plans.step import Step
 from ..._probe.isolation import needs_gradient
 from ...formats import Format
-from ...quantization.sharing import Offers
+from ...quantization import sharing
 from ...quantized import Quantized
 from .. import payoff
 from ..methods.channel_norms import ChannelNorm
 from ..notes import note_in_plan
-from ..steps import Cast
+from ..steps import Add, Mul, NormCall
 from ..steps.norm_calls import Codes, Norm
 from ..steps.site import Facts, Node, Site, outline
 from .fusion import Fusion
@@ -68,7 +67,10 @@ class Planner:
         node = self._variables[0]
         if type(node) is Node and node.readers == 1 and node.site.readers_format is not None:
             self._begun.add(node)
-            node.value, node.is_computed = self._fuse(node, Codes(format, keeps_rows=False)), True
+            facts, result = self.facts(node), self._fuse(node, Codes(format, keeps_rows=False))
+            if facts and type(result) is Quantized:
+                result = _for_a_layer(result, facts.dtype)
+            node.value, node.is_computed = result, True
         return self.compute(1)
 
     def vouch(self) -> list[Any]:
@@ -109,8 +111,7 @@ class Planner:
             count = len(site.parts)
             parts = [self._read(x[i], i not in site.peeked) for i in range(count)]
             found = x[count] if site.check else None
-            offers = x[-1] if site.readers_format else None
-            self._nodes[site] = Node(site, parts, type(x), found, offers)
+            self._nodes[site] = Node(site, parts, type(x), found)
         self._nodes[site].readers += is_reader
         return self._nodes[site]
 
@@ -122,8 +123,7 @@ class Planner:
             return x
         if x.is_computed:
             return x.value
-        extras = (extra for extra in (x.found, x.offers) if extra is not None)
-        return x.step([*map(self._result, x.parts), *extras])
+        return x.step([*map(self._result, x.parts), *([] if x.found is None else [x.found])])
 
     def _compute(self, values: Sequence[Any]) -> None:
         """The latest goes first, so that it can absorb the others."""
@@ -141,15 +141,17 @@ class Planner:
     def _offered(self, node: Node) -> Any:
         """Its value. Quantised layers that read it will find its codes too."""
         format = node.site.readers_format
-        if format is None or node.offers is None:
+        if format is None:
             return self._fuse(node, None)
         result = self._fuse(node, Codes(format, keeps_rows=True))
-        rows, codes = (result.normed, result) if type(result) is Quantized else (result, None)
-        # A cast may give back a tensor that other code has too.
-        if type(rows) is not Recorded or (codes is None and type(node.site) is Cast):
+        rows = result.normed if type(result) is Quantized else result
+        # Other steps may give back a tensor that other code has too, or a view of one.
+        is_new = type(result) is Quantized or type(node.site) in (Add, Mul, NormCall)
+        if type(rows) is not Recorded or not is_new:
             return rows
-        codes = codes and replace(codes, normed=None, residual=None)
-        return self.recording.call(Offers.add, node.offers, rows, codes)
+        codes = _for_a_layer(result, rows.dtype) if type(result) is Quantized else None
+        owner, bits = self.recording.owner, format._pack()[1]
+        return self.recording.call(node.site.offer, owner, rows, bits, codes)
 
     def _fuse(self, node: Node, codes: Codes | None) -> Any:
         excuse = None
@@ -233,3 +235,7 @@ class Planner:
             return True
         largest = max(tensors, key=lambda tensor: tensor.numel())
         return payoff.pays(sum(step.stock_ops for step in steps), largest, gradient)
+
+
+def _for_a_layer(rows: Quantized, dtype: torch.dtype) -> sharing.Codes:
+    return rows.data, rows.scale, rows.block_scale, dtype, []

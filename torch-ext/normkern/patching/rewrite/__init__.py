@@ -4,6 +4,7 @@ source       gives its syntax tree, and compiles the new one
 dataflow     follows its `values`, by the meanings of its `names`
 selection    takes the fusions that `matching` finds among them, from the rules' `patterns`
 statements   generates the new function, with its `expressions`, through a `writer`
+escapes      proves that nothing can write to a result whose codes layers share, past `wrappers`
 waiting      knows which variables hold steps at each point, given their `liveness`
 """
 

@@ -93,6 +93,11 @@ class Names:
             return start and (*start, node.attr)
         return self._paths.get(node.id) if isinstance(node, ast.Name) else None
 
+    def paths_from_owner(self) -> dict[str, Path]:
+        """The attributes that lead from the patched module to each parameter that lies in it."""
+        owner = len(self.questions.roots) - 1
+        return {name: path[1:] for name, path in self._paths.items() if path[0] == owner}
+
     def meaning(self, node: ast.expr) -> Meaning:
         path = self.path(node)
         if path is not None:
@@ -146,11 +151,11 @@ def _attribute(holder: Any, name: str) -> Any:
 def _meaning(value: Any, name: str) -> Meaning:
     if type(value) in (int, float, bool):
         return Meaning(Other.NUMBER)
-    if type(value) is nn.Linear:
+    if type(value) is nn.Linear or (type(value) is QuantizedLinear and value.weight_only):
         return Meaning(Other.LINEAR)
     if isinstance(value, nn.Module) and type(value) is not QuantizedLinear:
         inside = (each for each in value.modules() if type(each) is QuantizedLinear)
-        if layer := next(inside, None):
+        if layer := next((each for each in inside if not each.weight_only), None):
             return Meaning(Other.HOLDS_QUANTIZED, layer.input_format)
     if meaning := next(filter(None, (kind.meaning(value, name) for kind in KINDS)), None):
         return meaning

@@ -11,10 +11,10 @@ from typing import Any, Callable
 
 from ..._plans.cache import Plans
 from ..._plans.step import Part, Step
-from ...quantization.sharing import Offers
 from ..steps import QuantizedCall, Site
 from . import source, syntax
 from .dataflow import Flow, Helper
+from .escapes import Offer
 from .expressions import Expressions
 from .liveness import Later
 from .selection import Selection
@@ -55,7 +55,6 @@ class Generator:
         self._expressions = Expressions(self, self._writer, self._waiting)
         self._bound = {arg.arg for arg in ast.walk(flow.tree.args) if isinstance(arg, ast.arg)}
         self._passengers: list[str] = []  # A helper's parameters for its caller's steps.
-        self._offers: str | None = None
         # The variables that are read after a `with` around this code, if it suppresses an error.
         self._survivors: frozenset[str] = frozenset()
 
@@ -69,11 +68,6 @@ class Generator:
         tree.args = syntax.replaced(tree.args, {})
         for argument in ast.walk(tree.args):
             vars(argument).update({"annotation": None} if isinstance(argument, ast.arg) else {})
-        if self._offers is not None:
-            prologue: list[ast.stmt] = []
-            with writer.inside(prologue), writer.at(body[0]):
-                writer.line(f"{self._offers} = $Offers()", Offers=Offers)
-            tree.body = prologue + tree.body
         if self._is_helper:
             added = [self.owner, *self._passengers]
             tree.args.kwonlyargs = [*tree.args.kwonlyargs, *map(ast.arg, added)]
@@ -102,14 +96,10 @@ class Generator:
         kinds[0] = Part.PASSED if site.is_call else kinds[0]
         values = [ast.Tuple([p], ast.Load()) if type(p) is ast.Starred else p for p in parts]
         if site.readers_format is not None:
-            self._offers = self._offers or self._writer.names.fresh("_offers")
-        for variable, kind in (
-            (found, Part.FINDING),
-            (site.readers_format and self._offers, Part.PASSED),
-        ):
-            if variable:
-                values.append(ast.Name(variable, ast.Load()))
-                kinds.append(kind)
+            site.offer = Offer(self.flow.names, self.flow.tree, site.node).offer
+        if found:
+            values.append(ast.Name(found, ast.Load()))
+            kinds.append(Part.FINDING)
         members = {"__slots__": (), "parts": tuple(kinds), "site": site}
         step = type(name, (Step,), members)
         return self._writer.expression("$step($x)", step=step, x=ast.Tuple(values, ast.Load()))

@@ -1,16 +1,15 @@
-"""The call of a quantised layer. It is in no pattern, but an earlier step can write its codes."""
+"""The call of a layer that quantises its input. An earlier step can write its codes."""
 
 from __future__ import annotations
 
 import ast
+import functools
 from typing import Any
 
-from ..._probe.hooks import is_bare
+from ..._plans import guards
 from ...formats import Format
 from ...quantization.linear import QuantizedLinear
-from .site import Meaning, Site, is_unary
-
-_FORWARD = QuantizedLinear.forward
+from .site import Check, Meaning, Site, is_unary
 
 
 class QuantizedCall(Site[None]):
@@ -19,7 +18,8 @@ class QuantizedCall(Site[None]):
 
     @classmethod
     def meaning(cls, callee: Any, name: str) -> Meaning | None:
-        return Meaning(cls, callee.input_format) if type(callee) is QuantizedLinear else None
+        takes_codes = type(callee) is QuantizedLinear and not callee.weight_only
+        return Meaning(cls, callee.input_format) if takes_codes else None
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[None] | None:
@@ -28,14 +28,12 @@ class QuantizedCall(Site[None]):
         if node.keywords or not is_unary(node):
             return None
         site = cls(node, [node.func, *node.args], operands=[1])
-        site.format, site.check = callee.detail, site.takes_codes
+        site.format = callee.detail
+        site.check = _check_for(site.format._pack()[1])
         return site
 
-    def takes_codes(self, owner: Any, callee: Any) -> bool:
-        """Whether a call would run the layer's own forward and nothing else."""
-        return (
-            type(callee) is QuantizedLinear
-            and QuantizedLinear.forward is _FORWARD
-            and (callee.input_format is self.format or callee.input_format == self.format)
-            and is_bare(callee)
-        )
+
+@functools.cache
+def _check_for(bits: int) -> Check:
+    """Whether a call would run the layer's own forward and nothing else, on codes of that kind."""
+    return guards.of_bare(QuantizedLinear, "input_bits", bits)

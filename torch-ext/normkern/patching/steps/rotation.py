@@ -102,9 +102,7 @@ class RotationCall(Site[Rotate]):
             plan.settle()
             return plan.recording.call_model(self.as_written, *values, is_predictable=False)
         sites = [self, *[self.second or self] * (len(results) - 1)]
-        steps = (
-            plan.assume(Node(site, (), offers=node.offers), f) for site, f in zip(sites, results)
-        )
+        steps = (plan.assume(Node(site, ()), f) for site, f in zip(sites, results))
         return container(map(plan.value, steps))
 
     def _take_apart(self, node: Node, plan: Planning) -> tuple[type | None, list[Facts[Rotate]]]:

@@ -51,7 +51,6 @@ class Node:
     parts: Sequence[Any]
     step: Any = None  # The class in which the forward holds it.
     found: Any = None  # What the site's check has returned.
-    offers: Any = None  # Where its codes go, if quantised layers read its result.
     detail: Any = None  # For the site's own use.
     readers: int = 0  # The steps and the variables that need its value.
     is_computed: bool = False
@@ -96,6 +95,8 @@ class Site(Generic[Role]):
 
     # The expression as a function of its parts, with the model's own file and lines.
     as_written: Callable[..., Any]
+    # With a `readers_format`, it hands a result and its codes to those readers.
+    offer: Callable[..., Tensor]
 
     def __init__(self, node: ast.expr, parts: Sequence[ast.expr], operands: Sequence[int]) -> None:
         self.node, self.parts, self.operands = node, parts, operands

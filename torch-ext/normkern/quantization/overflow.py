@@ -1,0 +1,34 @@
+"""Makes an infinity show in the results that depend on it.
+
+`quantize` stores one as the largest finite number, which a weight below 1 would turn into an
+ordinary result. Its scale tells, since only values from 2.2e38 on get one as large.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._codes.buffers import E8M0
+from ..formats import NVFP4, Format
+from ..quantized import Quantized
+
+# The powers of two above 448 and 2688, by which the formats divide a largest value.
+FP8_HEADROOM, _NVFP4_HEADROOM = 512.0, 4096.0
+_OVERFLOWED_MXFP8, _NAN_E8M0 = 247, 255  # In MXFP4, the decoded value is infinite by itself.
+
+
+def shown(
+    format: Format, data: Tensor, scale: Tensor | None, block_scale: Tensor | None
+) -> Quantized:
+    """Those codes, with a scale that is not finite wherever they stand for an infinity."""
+    if scale is not None:
+        headroom = _NVFP4_HEADROOM if isinstance(format, NVFP4) else FP8_HEADROOM
+        # Such a scale overflows on the way. The others keep their bits, and all keep their layout.
+        scale = (scale * headroom).div_(headroom)
+    elif block_scale is not None:
+        codes = block_scale.view(torch.uint8)
+        if data.dtype != torch.uint8:
+            codes = codes.masked_fill(codes >= _OVERFLOWED_MXFP8, _NAN_E8M0)
+        block_scale = codes.view(E8M0)
+    return Quantized(format, data, scale, block_scale)
