@@ -12,7 +12,8 @@ from torch import Tensor
 
 import normkern as nk
 from benchmarks.table import align
-from normkern.quantization.recipes import RECIPES
+from normkern.models.report import describe
+from normkern.quantization.recipes import RECIPES, WEIGHT_ONLY_RECIPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Chapters of Python's language reference, which every installation has for `help()`.
@@ -66,11 +67,12 @@ def main(argv: list[str] | None = None) -> None:
     stock = predictions(model, tokens)
     lines = [[f"[{tokens.numel()} tokens]", "layers", "perplexity", "KL", "same top token"]]
     lines.append(["stock", "0", *_figures(score(stock, stock, tokens))])
-    for recipe in RECIPES:
+    for recipe in (*WEIGHT_ONLY_RECIPES, *RECIPES):
         quantized = copy.deepcopy(model)
-        layers = len(nk.quantize_model(quantized, recipe.format).quantized)
+        report = nk.quantize_model(quantized, recipe.format, weight_only=recipe.weight_only)
         accuracy = score(predictions(quantized, tokens), stock, tokens)
-        lines.append([recipe.name, str(layers), *_figures(accuracy)])
+        name = describe(recipe.name, recipe.weight_only)
+        lines.append([name, str(len(report.quantized)), *_figures(accuracy)])
     print(align(lines, left=(0,)))
 
 

@@ -1,12 +1,16 @@
 """`quantize_model`: what it chooses, what it reports, and how it fails."""
 
 import copy
+import functools
 import gc
+import itertools
+import sys
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from models import zoo
 from torch import nn
@@ -14,6 +18,7 @@ from torch import nn
 import normkern as nk
 from normkern import patching
 from normkern.models import quantize as quantizing
+from normkern.models.report import describe
 from normkern.quantization.recipes import Recipe
 
 from .formats import IN, assert_same_state, linear, relative_error, uneven
@@ -268,3 +273,160 @@ def test_mistakes(call, message):
     with pytest.raises(ValueError, match=message):
         call(model)
     assert outline_of(model) == outline
+
+
+def interrupted_at(step, function):
+    """Raises KeyboardInterrupt before that line of those that `quantize_model` itself runs."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        code = frame.f_code
+        if code.co_filename != quantizing.__file__ and code.co_name not in ("take_over", "hold"):
+            return None
+        if event == "line" and next(lines) == step:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def test_nothing_is_lost_wherever_it_is_interrupted():
+    stock = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    whole, x = copy.deepcopy(stock), torch.randn(3, 32)
+    nk.quantize_model(whole, nk.FP8())
+    for step in itertools.count():
+        model = copy.deepcopy(stock)
+        if not interrupted_at(step, functools.partial(nk.quantize_model, model, nk.FP8())):
+            break
+        for layer, *either in zip(model, stock, whole):
+            assert any(torch.equal(layer(x), each(x)) for each in either), step
+        nk.quantize_model(model, nk.FP8())
+        assert_same_state(model.state_dict(), whole.state_dict())
+    assert step > 100
+
+
+def test_a_second_interrupt_does_not_stop_the_recovery(monkeypatch):
+    model, restore, calls = zoo.qwen3(), quantizing._restore, []
+    expected = zoo.run_text(model)
+
+    def interrupted_once(originals):
+        calls.append(None)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+        restore(originals)
+
+    failing_patch(monkeypatch)
+    monkeypatch.setattr(quantizing, "_restore", interrupted_once)
+    with pytest.raises(MemoryError):
+        nk.quantize_model(model, nk.FP8())
+    assert torch.equal(zoo.run_text(model), expected)
+
+
+@pytest.mark.parametrize("part", ["", "model", "model.layers.0.mlp"])
+def test_a_compiled_module_is_quantised(part):
+    model, plain = zoo.qwen3(), zoo.qwen3()
+    compiled = torch.compile(model.get_submodule(part), backend="eager")
+    if part:
+        model.set_submodule(part, compiled)
+    report = nk.quantize_model(model if part else compiled, nk.FP8())
+    assert report.quantized == nk.quantize_model(plain, nk.FP8()).quantized
+    assert len(layers_of(model)) == 14 and model.config.quantization_config
+
+
+def test_the_report_and_the_config_say_whether_inputs_are_quantised(kind):
+    model = zoo.qwen3()
+    report = kind.quantize(model)
+    assert report.weight_only is model.config.quantization_config["weight_only"] is kind.weight_only
+    assert ("weight-only" in str(report)) == kind.weight_only
+
+
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_only_an_explicit_weight_only_changes_an_earlier_choice(format, weight_only):
+    model = zoo.qwen3()
+    direct = copy.deepcopy(model)
+    nk.quantize_model(direct, format, weight_only=weight_only)
+    nk.quantize_model(model, format, weight_only=not weight_only, skip="*.mlp")
+    assert nk.quantize_model(model, format).weight_only is not weight_only
+    assert nk.quantize_model(model, format, weight_only=weight_only).weight_only is weight_only
+    assert all(buffer.is_contiguous() for buffer in model.buffers())
+    assert torch.equal(zoo.run_text(model), zoo.run_text(direct))
+
+
+@pytest.mark.parametrize("vocabulary", [256, 257])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_head_has_its_own_format(is_tied, vocabulary, fp8, device):
+    model = zoo.qwen3(tie_word_embeddings=is_tied, vocab_size=vocabulary).to(device, torch.bfloat16)
+    embedding = model.model.embed_tokens.weight.clone()
+    nk.quantize_model(model, nk.NVFP4())
+    expected = zoo.run_text(model)
+    report = nk.quantize_model(model, nk.NVFP4(), head=fp8)
+
+    weight_only = vocabulary == 257  # PyTorch has no product of that size.
+    assert report.quantized == layers_of(model) and "lm_head" not in report.skipped
+    assert report.heads == {"lm_head": describe("FP8()", weight_only)}
+    mark = model.config.quantization_config
+    assert (mark["format"], mark["weight_only"]) == ("NVFP4()", True)
+    assert mark["head"] == {"format": "FP8()", "weight_only": weight_only}
+    assert torch.equal(model.model.embed_tokens.weight, embedding)
+    actual = zoo.run_text(model)
+    assert 0 < relative_error(actual, expected) < 0.045  # FP8 costs 2.7% for each operand.
+
+    model.tie_weights()
+    nk.quantize_model(model, nk.NVFP4())
+    assert torch.equal(zoo.run_text(model), actual)
+
+
+def gpt2():
+    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+@pytest.mark.parametrize("format", [nk.FP8(), nk.NVFP4()], ids=["fp8", "nvfp4"])
+def test_gpt2s_transposed_layers(format, device):
+    model = gpt2().to(device)
+    twin = copy.deepcopy(model)
+    names = nk.quantize_model(model, format, weight_only=True).quantized
+    assert len(names) == 8
+    for name in names:
+        stock, decoded = twin.get_submodule(name).weight, model.get_submodule(name).weight.t()
+        assert relative_error(decoded, stock) < 0.09
+        stock.copy_(decoded)
+    assert relative_error(zoo.run_text(model), zoo.run_text(twin)) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_transposed_layer_with_an_adapter_is_left():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(gpt2(), peft.LoraConfig(target_modules=["c_proj"]))
+    report = nk.quantize_model(model, nk.FP8())
+    assert len(report.quantized) == 4
+    assert sum("expects a transposed weight" in each for each in report.skipped.values()) == 4
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("format", [nk.NVFP4(), nk.FP8()], ids=["nvfp4", "fp8"])
+def test_a_loras_loss_falls(format, checkpointing, device):
+    peft = pytest.importorskip("peft")
+    model, tokens = zoo.qwen3().to(device, torch.bfloat16), zoo.tokens(device)
+    nk.quantize_model(model, format)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    # In the first block, so that every gradient has to pass through quantised layers.
+    config = peft.LoraConfig(r=16, target_modules=["v_proj", "up_proj"], layers_to_transform=[0])
+    model = peft.get_peft_model(model, config).train()
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
+    for _ in range(12):
+        with torch.enable_grad():
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] - 0.5

@@ -24,16 +24,23 @@ _ADVICE = (
 
 def mark_configs(modules: Iterable[nn.Module]) -> None:
     """Marks the config of each of `modules` that contains a quantised layer."""
-    marks = {module: _mark_for(module) for module in modules}
+    marks = {
+        module: _mark_for(module) if _configs(module) or _is_of_diffusers(module) else None
+        for module in modules
+    }
     if not any(marks.values()):
         return
     _unshare_configs(marks)
     quantized = {id(config) for each in marks if marks[each] for config in _configs(each).values()}
     unquantized = {id(config) for each in marks for config in _configs(each).values()} - quantized
+    marked: set[int] = set()
     for module, mark in marks.items():
         if mark:
+            # Inner modules may hold the config of the model around them, and come after it.
             for config in _configs(module).values():
-                _mark_with_parts(config, mark, unquantized)
+                if id(config) not in marked:
+                    marked.add(id(config))
+                    _mark_with_parts(config, mark, unquantized)
             if _is_of_diffusers(module):
                 module.register_to_config(quantization_config=mark)  # type: ignore[operator]
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -70,8 +71,10 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
 
 def output_heads(modules: dict[str, nn.Module]) -> dict[str, nn.Linear]:
     """Those that a model of transformers names as its own, or else those that are named so."""
-    asked = (getattr(each, "get_output_embeddings", None) for each in modules.values())
-    declared = {id(ask()) for ask in asked if ask is not None}
+    declared = set()
+    for module in modules.values():
+        with suppress(AttributeError, NotImplementedError):
+            declared.add(id(module.get_output_embeddings()))  # type: ignore[operator]
     linears = {name: each for name, each in modules.items() if isinstance(each, nn.Linear)}
     heads = {name: each for name, each in linears.items() if id(each) in declared}
     return heads or {n: each for n, each in linears.items() if _role(n, each, modules) == _IS_HEAD}

@@ -91,6 +91,8 @@ def _joined(plain: nn.Linear, parts: list[QuantizedLinear]) -> QuantizedLinear:
             if not all(torch.equal(tensors[0], other) for other in tensors):
                 return joined
             entries[name] = tensors[0]
+        elif name == "weight_scale":
+            entries[name] = torch.cat(tensors)
         else:
             entries[name] = torch.cat([t.view(torch.uint8) for t in tensors]).view(tensors[0].dtype)
     joined.load_state_dict(entries, strict=False)

@@ -104,9 +104,9 @@ class QuantizedLinear(nn.Linear):
         """
         if self.recipe.transposes_scale and weight.scale is not None:
             weight = weight._replace(scale=weight.scale.t())
-        names = (name for name, field in state.FIELDS.items() if getattr(weight, field) is not None)
+        names = [name for name, field in state.FIELDS.items() if getattr(weight, field) is not None]
         self._buffers = {**weight._asdict(), **dict.fromkeys(names)}
-        self._non_persistent_buffers_set = set(Weight._fields)
+        self._non_persistent_buffers_set = {state.FIELDS[name] for name in names}
 
     def _operand(self) -> Weight:
         held: Any = self._buffers  # This spares nn.Module's slow search for each attribute.
@@ -261,9 +261,10 @@ class QuantizedLinear(nn.Linear):
         def convert_bias_only(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self._buffers.values()):
                 return convert(tensor)
-            as_bytes = tensor.view(torch.uint8)  # Only `.type` casts these.
-            converted = convert(as_bytes)
-            if converted is as_bytes or converted.dtype != torch.uint8:
+            # Only `.type` casts integers.
+            bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
+            converted = convert(bits)
+            if converted is bits or converted.dtype != bits.dtype:
                 return tensor.to(converted.device)
             return converted.view(tensor.dtype)
 
