@@ -12,7 +12,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
 
-print(nk.quantize_model(model, nk.FP8()))  # docs/quantization.md has the other formats.
+# Weight-only suits `generate`, and works on every GPU. docs/quantization.md has the other formats.
+print(nk.quantize_model(model, nk.FP8(), weight_only=True))
 
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))

@@ -216,3 +216,21 @@ def test_a_format_that_this_gpu_lacks_changes_nothing(cuda):
     nk.quantize_model(moved, missing, weight_only=True)
     x = uneven(5, IN, device=cuda)
     assert_rounds(moved.to(cuda)(x), exact_result(moved, x, missing))
+
+
+def with_a_common_sign(count, width=15360):
+    """Most terms of each sum have one sign, which is what a narrow accumulator does worst on."""
+    stock = torch.nn.Linear(width, 256, bias=False)
+    stock.weight.normal_(0.002, 0.02)
+    return stock.to(BF16), torch.nn.functional.gelu(torch.randn(count, width)).to(BF16)
+
+
+@pytest.mark.parametrize("count", [MOST_ROWS_FOR_OUR_KERNEL, 256])
+def test_fast_accumulation_costs_less_than_the_format(count, fp8, cuda):
+    stock, x = with_a_common_sign(count)
+    layer = nk.QuantizedLinear(stock, fp8)
+    exact = exact_result(layer, x, fp8)
+    of_format = relative_error(exact, x.double() @ stock.weight.double().T)
+    of_sum = relative_error(layer.to(cuda)(x.to(cuda)), exact)
+    print(f"\n{count} rows: the sum and its rounding cost {of_sum:.4f}, the format {of_format:.4f}")
+    assert of_sum < (2**-9 if count <= MOST_ROWS_FOR_OUR_KERNEL else of_format)

@@ -44,7 +44,7 @@ def global_scales(modules: Iterable[nn.Module], recipes: Mapping[Any, Recipe]) -
     """For those of the layers in `recipes` that are to share a scale in NVFP4."""
     scales = {}
     for module in modules:
-        children = {n: getattr(each, "base_layer", each) for n, each in module.named_children()}
+        children = {name: _without_adapter(each) for name, each in module.named_children()}
         for names in _SETS:
             layers = [children[name] for name in names if name in children]
             new = [x for x in layers if x in recipes and isinstance(recipes[x].format, NVFP4)]
@@ -61,8 +61,8 @@ def global_scales(modules: Iterable[nn.Module], recipes: Mapping[Any, Recipe]) -
 def keep_joins_quantized(modules: Iterable[nn.Module]) -> None:
     """diffusers builds a joined layer as a plain Linear, from the decoded weights of its parts."""
     for module in modules:
-        has_parts = any(isinstance(child, QuantizedLinear) for child in module.children())
-        if has_parts and hasattr(type(module), "fuse_projections"):
+        can_join = hasattr(type(module), "fuse_projections")
+        if can_join and any(isinstance(each, QuantizedLinear) for each in module.modules()):
             # A bound method would close a cycle, and `del model` would not free the weights.
             vars(module)["fuse_projections"] = partial(fuse_projections, Handle(module))
 
@@ -74,15 +74,19 @@ def fuse_projections(holder: Any, *args: Any, **kwargs: Any) -> None:
     type(module).fuse_projections(module, *args, **kwargs)
     for name, names in _JOINED.items():
         joined: Any = getattr(module, name, None)
-        parts: list[Any] = [getattr(module, part, None) for part in names]
+        parts: list[Any] = [_without_adapter(getattr(module, part, None)) for part in names]
         recipes = {getattr(part, "recipe", None) for part in parts}
         if type(joined) is nn.Linear and len(recipes) == 1 and None not in recipes:
             setattr(module, name, _joined(joined, parts))
 
 
 def _joined(plain: nn.Linear, parts: list[QuantizedLinear]) -> QuantizedLinear:
-    """With the parts' own codes, unless their global scales differ."""
+    """With the parts' own codes, unless they were rearranged or their global scales differ."""
     joined = QuantizedLinear(plain, parts[0].recipe.format, weight_only=parts[0].weight_only)
+    if plain.weight.is_meta or not torch.equal(
+        plain.weight, torch.cat([part.weight for part in parts])
+    ):
+        return joined
     states = [part.state_dict() for part in parts]
     entries = {}
     for name in states[0].keys() - {"bias"}:
@@ -97,6 +101,10 @@ def _joined(plain: nn.Linear, parts: list[QuantizedLinear]) -> QuantizedLinear:
             entries[name] = torch.cat([t.view(torch.uint8) for t in tensors]).view(tensors[0].dtype)
     joined.load_state_dict(entries, strict=False)
     return joined
+
+
+def _without_adapter(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
 
 
 def _is_in_nvfp4(layer: nn.Module) -> bool:

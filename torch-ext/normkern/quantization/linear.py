@@ -137,8 +137,8 @@ class QuantizedLinear(nn.Linear):
     def _forward_any(self, input: Any) -> Tensor:
         if isinstance(input, Quantized):
             if input.format != self.input_format:
-                wanted = "for a weight-only layer" if self.weight_only else None
-                wanted = wanted or f"or be in {self.input_format}"
+                other = self.input_format
+                wanted = f"or be in {other}" if other else "for a weight-only layer"
                 raise ValueError(f"input must be a tensor {wanted}, not in {input.format}")
             codes: Codes = (input.data, input.scale, input.block_scale, self.dtype, None)
             return self._multiply_codes(codes, None)
@@ -163,9 +163,9 @@ class QuantizedLinear(nn.Linear):
 
         if self._has_row_scales and scale is not None:
             is_few = scale.numel() <= MOST_ROWS_FOR_OUR_KERNEL
-            if operands is None or type(is_few) is not bool:
+            if operands is None or type(is_few) is not bool:  # The length may be symbolic.
                 is_few = _holds_for_every_length(is_few)
-            if data.is_cpu:
+            if data.is_cpu:  # As `overflow.shown` does, without its calls.
                 is_few, scale = True, scale * overflow.FP8_HEADROOM / overflow.FP8_HEADROOM
             if is_few:  # The kernel applies the row's scale first, which lets an infinity show.
                 held = self._buffers
@@ -235,10 +235,10 @@ class QuantizedLinear(nn.Linear):
         return f"{super().extra_repr()}, format={self.recipe.name}, weight_only={self.weight_only}"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif value is not None:  # DataParallel copies the empty buffer of this name.
+        if name == "weight":
             self._replace_weight(value)
+        else:
+            super().__setattr__(name, value)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]
@@ -253,9 +253,8 @@ class QuantizedLinear(nn.Linear):
         """Serves `.to`, `.cuda`, `.half` and their kin. Codes and scales move, but are not cast."""
         target = convert(self._operand().codes.new_empty(0, dtype=self.dtype))
         # Layerwise casting keeps a layer in float8 between its calls.
-        trial.require(
-            self.recipe, target.device, target.dtype if target.dtype in FLOATS else FLOATS[0]
-        )
+        runs_in = target.dtype if target.dtype in FLOATS else torch.bfloat16
+        trial.require(self.recipe, target.device, runs_in)
         self.dtype = target.dtype
 
         def convert_bias_only(tensor: Tensor) -> Tensor:

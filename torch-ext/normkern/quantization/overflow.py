@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._codes.buffers import E8M0
-from ..formats import NVFP4, Format
+from ..formats import MXFP4, NVFP4, Format
 from ..quantized import Quantized
 
 # The powers of two above 448 and 2688, by which the formats divide a largest value.
 FP8_HEADROOM, _NVFP4_HEADROOM = 512.0, 4096.0
-_OVERFLOWED_MXFP8, _NAN_E8M0 = 247, 255  # In MXFP4, the decoded value is infinite by itself.
+_OVERFLOWED_MXFP8, _OVERFLOWED_MXFP4, _NAN_E8M0 = 247, 253, 255
 
 
 def shown(
@@ -28,7 +28,6 @@ def shown(
         scale = (scale * headroom).div_(headroom)
     elif block_scale is not None:
         codes = block_scale.view(torch.uint8)
-        if data.dtype != torch.uint8:
-            codes = codes.masked_fill(codes >= _OVERFLOWED_MXFP8, _NAN_E8M0)
-        block_scale = codes.view(E8M0)
+        overflowed = _OVERFLOWED_MXFP4 if isinstance(format, MXFP4) else _OVERFLOWED_MXFP8
+        block_scale = codes.masked_fill(codes >= overflowed, _NAN_E8M0).view(E8M0)
     return Quantized(format, data, scale, block_scale)

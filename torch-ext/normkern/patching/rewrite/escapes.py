@@ -12,7 +12,7 @@ import builtins
 import functools
 import inspect
 from collections.abc import Mapping
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, nn
@@ -131,7 +131,7 @@ class _Proof:
     def _found(self, value: Any, expression: str, before: tuple[str, ...]) -> _Known:
         """Functions count by their identity, and other objects by their class."""
         name, constant = self.names.fresh("found"), self.names.name
-        if inspect.isroutine(value) or isinstance(value, ModuleType):
+        if isinstance(value, (FunctionType, BuiltinFunctionType, ModuleType)):
             return _Known(value, name, (*before, f"({name} := {expression}) is {constant(value)}"))
         test = f"type({name} := {expression}) is {constant(type(value))}"
         return _Known(value, name, (*before, test))
