@@ -31,10 +31,10 @@ def test_the_report_shows_the_forward_and_its_plans():
     _, patched, report = twins(zoo.qwen3())
     zoo.run_text(patched)
     source = report.source("model.layers.0")
-    forward, plan = ast.parse(source).body
+    forward, _, plan = ast.parse(source).body
     assert "hidden_states = self.mlp(hidden_states)" in ast.unparse(forward)
     assert "add_rmsnorm(" in ast.unparse(plan) and len(plan.body) == 2
-    assert len(source.splitlines()) < 25
+    assert len(source.splitlines()) < 35
     assert "rmsnorm(" in report.source("model.norm")
     with pytest.raises(ValueError, match="lm_head"):
         report.source("lm_head")

@@ -94,7 +94,6 @@ class ChannelRecipe(NamedTuple):
     dtype: torch.dtype  # Autocast gives GroupNorm an fp32 input.
     keeps_layout: bool  # Otherwise the result is contiguous.
     leaves_layout_to_torch: bool  # It calls `group_norm`, and does not ask for a layout itself.
-    stock_ops: int  # How many of PyTorch's ops the module's own code takes.
 
     def run(self, x: Tensor, weight: Any, bias: Any, activation: int) -> Tensor:
         count, eps, flags = self.formula[:3]
@@ -163,7 +162,7 @@ class KnownChannelNorm:
         if scores[best] < ENOUGH:
             raise Skip(_NO_KERNEL)
         is_torchs = "group_norm" in sandbox.names and sandbox.names.isdisjoint(_LAYOUTS)
-        return ChannelRecipe(best, result.dtype, keeps_layout, is_torchs, sandbox.ops)
+        return ChannelRecipe(best, result.dtype, keeps_layout, is_torchs)
 
 
 def _flat(parameter: Any) -> Any:

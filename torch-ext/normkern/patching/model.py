@@ -16,10 +16,11 @@ from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
 from .._probe.standin import parameter_shapes
 from ..quantization.linear import QuantizedLinear
-from . import slots
+from . import payoff, slots
 from .methods import channel_norms, gates, norms
 from .modules import named_modules, skipped_names
 from .notes import notes
+from .payoff import SizeRule
 from .report import Report
 from .rewrite import Rewriter
 
@@ -27,15 +28,18 @@ from .rewrite import Rewriter
 _NORM_NAME = re.compile(r"norm(?!al)", re.IGNORECASE)
 
 
-def patch(model: Any, *, skip: Iterable[str] = ()) -> Report:
+def patch(model: Any, *, skip: Iterable[str] = (), fuse_small: bool = False) -> Report:
     """Makes the steps between the matrix products of `model` run the kernels, in place.
 
     `model` is a module, compiled or not, or a pipeline of transformers or diffusers. `skip` holds
     glob patterns of the names of modules to leave, with all that is in them. Parameters and state
     dicts stay as they are, and a call that the kernels do not take runs as it is written.
+
+    So does a call on a small tensor, where a kernel would cost the host more than it saves. With
+    `fuse_small` the kernels run there too, which suits a model that a CUDA graph will replay.
     """
     modules = named_modules(model)
-    left, entries = skipped_names(modules, skip), _entries(modules)
+    left, entries = skipped_names(modules, skip), _entries(modules, fuse_small)
     chosen = [entry for entry in entries if entry.name not in left]
     for entry in entries:
         if entry.name in left:
@@ -60,7 +64,7 @@ def patch(model: Any, *, skip: Iterable[str] = ()) -> Report:
 
 def patch_rmsnorm(model: Any) -> Report:
     """`patch`, for the RMS norms alone."""
-    entries = _entries(named_modules(model))
+    entries = _entries(named_modules(model), fuse_small=False)
     for entry in entries:
         _patch_norm(entry, rms_only=True)
     return _report(entries)
@@ -80,10 +84,13 @@ def unpatch(model: Any) -> None:
 class _Entry:
     """A module, and what the report will say of it."""
 
-    def __init__(self, name: str, module: nn.Module) -> None:
-        self.name, self.module = name, module
+    def __init__(self, name: str, module: nn.Module, fuses_small: bool) -> None:
+        self.name, self.module, self._fuses_small = name, module, fuses_small
         self.patched: list[str] = []
         self.skipped: list[str] = []
+
+    def size_rule(self, pays_at_any_size: bool, otherwise: SizeRule) -> SizeRule | None:
+        return None if pays_at_any_size or self._fuses_small else otherwise
 
     @contextmanager
     def attempt(self, is_expected: bool = False) -> Iterator[None]:
@@ -96,8 +103,8 @@ class _Entry:
                 self.skipped.append(str(skip))
 
 
-def _entries(modules: Mapping[str, nn.Module]) -> list[_Entry]:
-    return [_Entry(*pair) for pair in modules.items() if not is_scripted(pair[1])]
+def _entries(modules: Mapping[str, nn.Module], fuse_small: bool) -> list[_Entry]:
+    return [_Entry(*pair, fuse_small) for pair in modules.items() if not is_scripted(pair[1])]
 
 
 def _report(entries: list[_Entry]) -> Report:
@@ -128,7 +135,7 @@ def _patch_norm(entry: _Entry, rms_only: bool) -> None:
         if rms_only and norm.formula.options.centered:
             raise Skip("it is a LayerNorm, which patch_rmsnorm leaves alone")
         description = norms.describe(norm, module)
-        norms.FORWARD.install(module)
+        norms.FORWARD.install(module, entry.size_rule(not norms.is_one_op(norm), SizeRule()))
         entry.patched.append(description)
         for name in norms.unknown_arguments(norm):
             entry.skipped.append(f"a call that passes `{name}` runs as written")
@@ -141,7 +148,8 @@ def _patch_channel_norm(entry: _Entry, convolutions: Mapping[str, nn.Module]) ->
     if not isinstance(norm, Skip):
         entry.skipped.clear()  # Those were the reasons why it is no norm over rows.
         with entry.attempt():
-            channel_norms.install(entry.module, entry.name, convolutions)
+            size = entry.size_rule(not norm.formula.groups, SizeRule())
+            channel_norms.install(entry.module, entry.name, convolutions, size)
             entry.patched.append(str(norm.formula))
 
 
@@ -161,7 +169,9 @@ def _patch_forward(entry: _Entry, rewriter: Rewriter) -> None:
         rewrite = rewriter(type(entry.module).forward, entry.module)
         entry.skipped += rewrite.refusals
         if rewrite.function is not None:
-            slots.install(entry.module, "forward", rewrite.function)
+            otherwise = payoff.of_forward(entry.module, len(rewrite.labels))
+            size = entry.size_rule(rewrite.pays_at_any_size, otherwise)
+            slots.install(entry.module, "forward", rewrite.function, size)
             notes(entry.module).keep_rewrite(rewrite)
             entry.patched += [f"fused {label}" for label in rewrite.labels]
 

@@ -1,40 +1,51 @@
-"""Whether a kernel is worth its host time.
+"""Whether a method's kernels are worth their host time.
 
-A launch of ours costs the host about as much as one of PyTorch's. With a gradient it costs as much
-as three, because its backward pass goes through Python. A kernel that replaces fewer ops than that
-saves only GPU time, and on a small tensor the GPU is waiting for the host anyway.
+On a small tensor the GPU waits for the host. There a kernel of ours gains only if it replaces many
+of PyTorch's ops, since its guards and its launch cost the host as much as two or three of them.
+A method with no such kernel runs as it is written until its input is large.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import nn
 
 REASON = "PyTorch's own ops are as fast on a tensor this small"
 
-
-class Threshold(NamedTuple):
-    """A kernel runs if it replaces that many of PyTorch's ops, or has that many elements."""
-
-    ops: int
-    elements: int
-
-
-# By the type of device, without a gradient and with one. The CPU path is there to be tested, so it
-# always runs.
-THRESHOLDS = {"cuda": (Threshold(2, 2**20), Threshold(4, 2**23))}
+# A tensor is large if one pass over it keeps the GPU busy for as long as a launch keeps the host.
+_LAUNCH_SECONDS = 5e-6
+_MOST_BYTES = 2**24
+# Generated code calls a Linear without Python's layers, and that many of them pay for one fusion.
+_LINEARS_PER_FUSION = 3
 
 
-def is_small(x: Any) -> bool:
-    """Whether a single op on it is sure not to pay. This is cheap enough to ask in each call."""
-    thresholds = type(x) is Tensor and THRESHOLDS.get("cuda" if x.is_cuda else "cpu")
-    return bool(thresholds) and x.numel() < thresholds[False].elements  # type: ignore[index]
+class SizeRule(NamedTuple):
+    """A call runs as it is written if its first argument, times `growth`, is small."""
+
+    growth: float = 1.0
+    only_with_gradient: bool = False  # Which costs more, as our backward pass goes through Python.
 
 
-def pays(stock_ops: int, x: Tensor, needs_gradient: bool) -> bool:
-    thresholds = THRESHOLDS.get("cuda" if x.is_cuda else "cpu")
-    if thresholds is None:
-        return True
-    ops, elements = thresholds[needs_gradient]
-    return stock_ops >= ops or x.numel() >= elements
+class _LargeBytes(dict[int, float]):
+    """By `Tensor.get_device()`. The CPU path is there to be tested, so it always runs."""
+
+    def __missing__(self, index: int) -> float:
+        self[index] = 0
+        if 0 <= index < torch.cuda.device_count():
+            gpu = torch.cuda.get_device_properties(index)
+            # The clock is in kHz, and the bus moves its bits twice in each cycle.
+            bytes_per_second = gpu.memory_clock_rate * 2e3 * gpu.memory_bus_width / 8
+            self[index] = min(bytes_per_second * _LAUNCH_SECONDS, _MOST_BYTES)
+        return self[index]
+
+
+LARGE_BYTES = _LargeBytes()
+
+
+def of_forward(module: nn.Module, fusions: int) -> SizeRule:
+    """For one whose fusions each replace few ops. They may work on what its Linears return."""
+    linears = [child for child in module.children() if isinstance(child, nn.Linear)]
+    growths = (each.out_features / each.in_features for each in linears if each.in_features)
+    return SizeRule(max(growths, default=1.0), len(linears) >= _LINEARS_PER_FUSION * fusions)

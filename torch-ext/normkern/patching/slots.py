@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any, Callable
 from weakref import WeakValueDictionary
 
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -21,6 +21,7 @@ from .._probe.isolation import Skip
 from .._probe.tracers import constant_in_traces, never_compiled_alone, tracer_tests
 from .handle import MARK, UNSHARED, Handle, meant_by, module_of
 from .notes import NOTES, note, notes
+from .payoff import LARGE_BYTES, REASON, SizeRule
 
 Method = Callable[..., Any]
 
@@ -31,8 +32,11 @@ _RUNS = "_normkern_runs"
 _methods: WeakValueDictionary[tuple[Any, ...], Method] = WeakValueDictionary()
 
 
-def install(module: nn.Module, name: str, replacement: Method) -> None:
-    """`replacement` takes the module and the arguments of its method `name`."""
+def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | None) -> None:
+    """`replacement` takes the module and the arguments of its method `name`.
+
+    Without a `size`, it runs however small they are.
+    """
     cls: type = type(module)
     stock, state = inspect.getattr_static(cls, name), vars(module)
     if not inspect.isfunction(stock):
@@ -43,8 +47,10 @@ def install(module: nn.Module, name: str, replacement: Method) -> None:
     state[NOTES] = notes(module)
     handle = _bind_to(module)
     if slot is not None:
-        key = (id(cls), name, id(stock), id(stock.__code__), id(replacement))
-        method = _methods[key] = _methods.get(key) or _guarded(cls, name, stock, replacement)
+        key = (id(cls), name, id(stock), id(stock.__code__), id(replacement), size)
+        if (method := _methods.get(key)) is None:
+            method = _guarded(cls, name, stock, replacement)
+            method = _methods[key] = _unless_small(size, stock, method) if size else method
         slot[0][slot[1]] = MethodType(method, handle)
 
 
@@ -135,6 +141,38 @@ def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
 
     method.__name__ = name  # By which a method is pickled.
     setattr(method, _RUNS, replacement)
+    return method
+
+
+def _unless_small(size: SizeRule, stock: Method, guarded: Method) -> Method:
+    """All that it does before the stock code is a loss, so it does the least that it can."""
+    (growth, only_with_gradient), name = size, guarded.__name__
+    is_between_graphs, count_references = tracer_tests()[0], sys.getrefcount
+
+    @never_compiled_alone
+    @functools.wraps(stock)
+    def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or is_between_graphs() or type(holder) is not Handle:
+            return guarded(holder, *args, **kwargs)
+        x, module = args[0] if args else next(iter(kwargs.values()), None), holder.reference()
+        try:
+            is_small = type(x) is Tensor and x.nbytes * growth < LARGE_BYTES[x.get_device()]
+        except RuntimeError:  # A sparse tensor has no size in bytes.
+            is_small = False
+        if (
+            not is_small
+            or (only_with_gradient and not is_grad_enabled())
+            or module is None
+            or count_references(module.__dict__.get(MARK)) != UNSHARED
+        ):
+            return guarded(holder, *args, **kwargs)
+        if not holder.has_met_small_input:
+            holder.has_met_small_input = True
+            note(module, REASON)
+        return getattr(type(module), name)(module, *args, **kwargs)
+
+    method.__name__ = name
+    setattr(method, _RUNS, getattr(guarded, _RUNS))
     return method
 
 

@@ -15,7 +15,6 @@ from ..._probe.isolation import needs_gradient
 from ...formats import Format
 from ...quantization import sharing
 from ...quantized import Quantized
-from .. import payoff
 from ..methods.channel_norms import ChannelNorm
 from ..notes import note_in_plan
 from ..steps import Add, Mul, NormCall
@@ -207,8 +206,6 @@ class Planner:
         roles = [facts[index].role for _, index in fusion.roles]
         norms = [role for role in roles if type(role) in (Norm, ChannelNorm)]
         has_gradient = needs_gradient(*tensors, *(p for n in norms for p in (n.weight, n.bias)))
-        if codes is None and not self._pays(facts, tensors, norms, has_gradient):
-            return payoff.REASON
         stepwise = fusion.rounding(facts, tensors, roles)
         if stepwise is None:
             return fusion.excuse
@@ -227,14 +224,6 @@ class Planner:
         if fusion.kept is not None:
             nodes[fusion.kept].value, nodes[fusion.kept].is_computed = kept, True
         return result
-
-    def _pays(
-        self, steps: Sequence[Facts[Any]], tensors: list[Tensor], norms: list[Any], gradient: bool
-    ) -> bool:
-        if any(type(norm) is ChannelNorm and norm.changes_layout for norm in norms):
-            return True
-        largest = max(tensors, key=lambda tensor: tensor.numel())
-        return payoff.pays(sum(step.stock_ops for step in steps), largest, gradient)
 
 
 def _for_a_layer(rows: Quantized, dtype: torch.dtype) -> sharing.Codes:

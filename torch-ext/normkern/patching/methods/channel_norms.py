@@ -15,8 +15,8 @@ from ..._probe.channel_recipes import ChannelRecipe, KnownChannelNorm
 from ..._probe.isolation import Skip, needs_gradient
 from ..._probe.samples import is_addressable
 from ..._probe.standin import attribute
-from .. import payoff
 from ..modules import lineage
+from ..payoff import SizeRule
 from .replacement import Replacement
 
 # The attribute that leads to a convolution nearby. Its weight shows the model's memory format.
@@ -31,8 +31,6 @@ class ChannelNorm(NamedTuple):
     weight: Any
     bias: Any
     needs_contiguous: bool
-    # PyTorch's op would give another layout, so the kernel has to run however small the input is.
-    changes_layout: bool = False
 
     def __call__(self, x: Tensor, activation: int = 0) -> Tensor:
         x = x.contiguous() if self.needs_contiguous else x
@@ -68,11 +66,7 @@ class _ChannelForward(Replacement[KnownChannelNorm]):
     def launch(self, found: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         if len(args) != 1 or kwargs:
             raise Skip("a call passes more than its input")
-        norm = prepare(found, x := args[0])
-        has_gradient = needs_gradient(x, norm.weight, norm.bias)
-        if not (norm.changes_layout or payoff.pays(norm.recipe.stock_ops, x, has_gradient)):
-            raise Skip(payoff.REASON)
-        return norm(x)
+        return prepare(found, args[0])(args[0])
 
 
 FORWARD = _ChannelForward("forward")
@@ -88,8 +82,10 @@ def nearest_convolutions(modules: Mapping[str, nn.Module]) -> dict[str, nn.Modul
     return found
 
 
-def install(module: nn.Module, name: str, convolutions: Mapping[str, nn.Module]) -> None:
-    FORWARD.install(module)
+def install(
+    module: nn.Module, name: str, convolutions: Mapping[str, nn.Module], size: SizeRule | None
+) -> None:
+    FORWARD.install(module, size)
     if convolution := next(filter(None, map(convolutions.get, lineage(name))), None):
         vars(module)[_CONVOLUTION] = _Neighbor(convolution)
 
@@ -113,10 +109,10 @@ def prepare(found: Any, x: Any) -> ChannelNorm:
     if not recipe.formula.groups:
         if recipe.keeps_layout and 1 in (x.stride(1), x.stride(-1)) and 0 not in x.stride():
             return call
-    elif _is_channels_last(x) and recipe.keeps_layout:
+    elif _is_channels_last(x) and (
+        recipe.keeps_layout or (recipe.leaves_layout_to_torch and is_channels_last_model)
+    ):
         return call
-    elif _is_channels_last(x) and recipe.leaves_layout_to_torch and is_channels_last_model:
-        return call._replace(changes_layout=True)
     elif not recipe.keeps_layout or (recipe.leaves_layout_to_torch and _suggests_contiguous(x)):
         return call._replace(needs_contiguous=True)  # PyTorch makes this copy too.
     raise Skip("the kernels would not give its result the same layout")

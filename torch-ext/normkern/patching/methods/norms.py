@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._probe.isolation import Skip, needs_gradient
+from ..._probe.isolation import Skip
 from ..._probe.norm_recipes import KnownNorm
 from ..._probe.norms import norm_of
 from ..._probe.samples import is_addressable
-from .. import payoff
 from .replacement import Replacement
 
 
@@ -22,10 +21,6 @@ class _NormForward(Replacement[KnownNorm]):
 
     def parameters(self, finding: KnownNorm) -> Sequence[str | None]:
         return finding.formula.weight, finding.formula.bias
-
-    def is_one_op(self, finding: KnownNorm) -> bool:
-        recipe = finding.recipe_on_cpu(torch.bfloat16)
-        return not isinstance(recipe, Skip) and recipe.stock_ops == 1
 
     def launch(self, found: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         norm, weight, bias = found
@@ -37,8 +32,6 @@ class _NormForward(Replacement[KnownNorm]):
             raise Skip(*recipe.args)
         if not recipe.takes(x):
             raise Skip("the kernels would need a copy of its input, or do not take its width")
-        if not payoff.pays(recipe.stock_ops, x, needs_gradient(x, weight, bias, gate)):
-            raise Skip(payoff.REASON)
         return recipe.run(x, weight, bias, gate)
 
 
@@ -54,6 +47,13 @@ def describe(norm: KnownNorm, module: nn.Module) -> str:
     if is_fp32 and not isinstance(norm.recipe_on_cpu(torch.float32), Skip):
         return f"{norm.formula}, in float32 only"
     raise Skip(*recipe.args)
+
+
+def is_one_op(norm: KnownNorm) -> bool:
+    """Whether the stock forward is a single one of PyTorch's ops."""
+    recipe = norm.recipe_on_cpu(torch.bfloat16)
+    recipe = norm.recipe_on_cpu(torch.float32) if isinstance(recipe, Skip) else recipe
+    return not isinstance(recipe, Skip) and recipe.stock_ops == 1
 
 
 def unknown_arguments(norm: KnownNorm) -> list[str]:

@@ -16,8 +16,9 @@ from ..._plans.step import Part, Step
 from ..._probe.isolation import Skip
 from ..._probe.standin import attribute
 from ..._probe.verdicts import Finding, Verdict, Verdicts
-from .. import payoff, slots
+from .. import slots
 from ..notes import NOTES, Notes, note, note_in_plan, notes
+from ..payoff import SizeRule
 
 
 class Call(Step):
@@ -45,16 +46,12 @@ class Replacement(Generic[Finding]):
         """Constants on which a plan depends, and about which the probe knows nothing."""
         return ()
 
-    def is_one_op(self, finding: Finding) -> bool:
-        """Whether the stock method is a single one of PyTorch's ops."""
-        return False
-
     def launch(self, found: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """`found` is the finding, its parameters and the context. `Skip` declines the call."""
         raise NotImplementedError
 
-    def install(self, module: nn.Module) -> None:
-        slots.install(module, self.name, self.run)
+    def install(self, module: nn.Module, size: SizeRule | None = None) -> None:
+        slots.install(module, self.name, self.run, size)
         notes(module).generated.pop(self.name, None)
         notes(module).verdicts[self.name] = self.verdicts.verdict(module, self.name)
 
@@ -69,9 +66,7 @@ class Replacement(Generic[Finding]):
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             own: Notes = module.__dict__[NOTES]
             known = own.generated.get(self.name)
-            if known is not None and known.is_one_op and args and payoff.is_small(args[0]):
-                own.fallbacks.add(payoff.REASON)
-            elif found := (known and known.guard(module)) or self._recognise(module):
+            if found := (known and known.guard(module)) or self._recognise(module):
                 call = Call((found + self.context(module), args, tuple(kwargs.items())))
                 (result,) = own.generated[self.name].plans.run(module, call)
                 if result is not None:
@@ -108,7 +103,6 @@ class _Known:
     def __init__(self, replacement: Replacement[Any], verdict: Verdict) -> None:
         standin, finding = verdict
         self.guard = guards.of_module(standin, finding, replacement.parameters(finding))
-        self.is_one_op = replacement.is_one_op(finding)
         self.plans = Plans(replacement.plan)
 
     def sources(self) -> list[str]:

@@ -39,6 +39,7 @@ class Rewrite:
     function: slots.Method | None = None  # None if there is nothing to fuse.
     labels: tuple[str, ...] = ()
     refusals: tuple[str, ...] = ()
+    pays_at_any_size: bool = False
     output: Output | None = None
 
     def sources(self) -> list[str]:
@@ -112,7 +113,9 @@ class Rewriter:
             raise Skip(f"its {function.__name__} assigns to `{parameters[-1]}`")
         selection = Selection(flow)
         labels, refusals = [*selection.labels()], selection.refusals
+        rewrite.pays_at_any_size = selection.pays_at_any_size()
         for of_processor in flow.processors.values():
+            rewrite.pays_at_any_size |= of_processor.pays_at_any_size
             labels += of_processor.labels
             refusals += of_processor.refusals
         if labels:

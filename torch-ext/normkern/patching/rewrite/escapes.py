@@ -29,9 +29,9 @@ from .wrappers import only_passes_on
 
 _DEEPEST = 8
 _FACTS = {"device", "dtype", "is_cuda", "ndim", "requires_grad", "shape"}
-_QUERIES = {"clone", "dim", "is_contiguous", "numel", "size", "stride"}
+_READING_METHODS = {"clone", "dim", "is_contiguous", "new_zeros", "numel", "pow", "size", "stride"}
 _VIEWS = {"contiguous", "flatten", "float", "permute", "reshape", "to", "transpose", "type_as"}
-_VIEWS |= {"squeeze", "unflatten", "unsqueeze", "view"}
+_VIEWS |= {"squeeze", "type", "unflatten", "unsqueeze", "view"}
 _READING_FUNCTIONS = (isinstance, len, nn.functional.linear)
 _ROWS = object()  # The value of an expression that may be the result, or a view of it.
 
@@ -124,9 +124,12 @@ class _Proof:
         if of_class is not None:
             method = self._found(of_class, f"type({holder.name}).{name}", tests)
             return method._replace(receiver=holder)
-        if isinstance(value, nn.Module) and name in value._modules:
-            return self._found(value._modules[name], f"{holder.name}._modules.get({name!r})", tests)
-        return None
+        if not isinstance(value, nn.Module) or type(value).__getattr__ is not nn.Module.__getattr__:
+            return None
+        if name in value._parameters or name in value._buffers:
+            return None
+        # A child that is missing counts as None, since the code that uses it only raises.
+        return self._found(value._modules.get(name), f"{holder.name}._modules.get({name!r})", tests)
 
     def _found(self, value: Any, expression: str, before: tuple[str, ...]) -> _Known:
         """Functions count by their identity, and other objects by their class."""
@@ -223,6 +226,8 @@ class _Body:
                 self._variables[target.id] = value
         elif isinstance(node, ast.Return):
             self._returns_rows |= node.value is not None and self._value(node.value) is _ROWS
+        elif isinstance(node, ast.If) and (answer := self._settled(node.test)) is not None:
+            self._block(node.body if answer else node.orelse, seen)
         elif isinstance(node, ast.If):
             self._value(node.test)
             before, self._variables = self._variables, dict(self._variables)
@@ -240,6 +245,19 @@ class _Body:
             if isinstance(node, ast.AugAssign):
                 _refuse_rows(self._value(node.target))
             self._other(node)
+
+    def _settled(self, test: ast.expr) -> bool | None:
+        """The value of `self.option is None` or its opposite, for an option that is None."""
+        if not (isinstance(test, ast.Compare) and isinstance(test.left, ast.Attribute)):
+            return None
+        kinds, other = [type(op) for op in test.ops], getattr(test.comparators[0], "value", ...)
+        if kinds not in ([ast.Is], [ast.IsNot]) or other is not None:
+            return None
+        option = self._value(test.left)
+        if type(option) is not _Known or option.value is not None:
+            return None
+        self._proof.rely_on(*option.tests)
+        return kinds == [ast.Is]
 
     def _other(self, node: ast.AST) -> None:
         """Its expressions may go anywhere."""
@@ -310,7 +328,7 @@ class _Body:
         receiver = self._value(node.func.value if method else node.func)  # type: ignore[attr-defined]
         args = [self._value(argument) for argument in node.args]
         kwargs = {k.arg or f"**{i}": self._value(k.value) for i, k in enumerate(node.keywords)}
-        if receiver is _ROWS and (method in _QUERIES or method in _VIEWS):
+        if receiver is _ROWS and (method in _READING_METHODS or method in _VIEWS):
             return _ROWS if method in _VIEWS else None
         _refuse_rows(receiver)
         if _either(None, *args, *kwargs.values()) is not _ROWS:

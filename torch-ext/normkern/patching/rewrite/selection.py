@@ -39,6 +39,8 @@ class Selection:
                 self._consider(match)
             if term.site.second and self._accepts([term]):
                 self._rotations.append(term)
+            elif term.site.is_costly:  # Its plan is reached sooner than through its module.
+                self._accepts([term])
         for site, term in fed:
             if term.site in self.fusions and not term.is_shared_by(site):
                 term.site.is_deferred = True
@@ -52,6 +54,9 @@ class Selection:
                 yield match.fusion.label
         if not covered.issuperset(self._rotations):
             yield "rotate(x)"
+
+    def pays_at_any_size(self) -> bool:
+        return any(site.is_costly or site.readers_format is not None for site in self.used)
 
     def _consider(self, match: Match) -> None:
         if match.fusion.rule.is_for_codes and match.terms[0].site.readers_format is None:

@@ -42,7 +42,7 @@ class Cast(Site[None]):
         if type(target) is not torch.dtype or target not in FLOATS:
             return None
         function = operator.methodcaller("to", target)
-        return Facts(node.operands, function, target, None, stock_ops=int(target is not x.dtype))
+        return Facts(node.operands, function, target, None)
 
     def alone(self, node: Node, plan: Planning) -> object:
         """`x.type_as(y)` must not make `y` run."""

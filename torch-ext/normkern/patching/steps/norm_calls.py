@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +21,7 @@ from ...ops import layernorm, rmsnorm
 from ...ops.norm.operators import NormOperators
 from ...ops.norm.options import Packed
 from ...quantized import Quantized
-from .. import payoff, slots
+from .. import slots
 from ..methods import channel_norms, norms
 from ..methods.channel_norms import ChannelNorm
 from ..methods.replacement import Replacement
@@ -84,7 +85,7 @@ class _PatchedCall(Site[Role]):
         if node.keywords or not is_unary(node):
             return None
         site = cls(node, [node.func, *node.args], operands=[1])
-        site.check = cls.new_check()
+        site.check, site.is_costly = cls.new_check(), callee.detail
         return site
 
     @classmethod
@@ -93,13 +94,9 @@ class _PatchedCall(Site[Role]):
 
     def alone(self, node: Node, plan: Planning) -> Any:
         """The check has done what the module's own forward would do first."""
-        try:
-            with plan.recording.attempt():
-                return self.forward.launch(node.found, [plan.value(node.parts[1])], {})
-        except Skip as skip:
-            if skip.args == (payoff.REASON,):
-                stock, values = node.found[0].standin.cls.forward, map(plan.value, node.parts)
-                return plan.recording.call_model(stock, *values, is_predictable=True)
+        x = plan.value(node.parts[1])
+        with suppress(Skip), plan.recording.attempt():
+            return self.forward.launch(node.found, [x], {})
         return super().alone(node, plan)
 
 
@@ -111,9 +108,10 @@ class NormCall(_PatchedCall[Norm]):
     def meaning(cls, callee: Any, name: str) -> Meaning | None:
         if not isinstance(callee, nn.Module) or NOTES not in callee.__dict__:
             return None
-        is_leaf = not any(child._parameters or child._modules for child in callee.children())
-        is_norm = is_leaf and not isinstance(norm_of(callee, while_running=False), Skip)
-        return Meaning(cls) if is_norm else None
+        if any(child._parameters or child._modules for child in callee.children()):
+            return None
+        norm = norm_of(callee, while_running=False)
+        return None if isinstance(norm, Skip) else Meaning(cls, not norms.is_one_op(norm))
 
     def describe(self, node: Node, plan: Planning) -> Facts[Norm] | None:
         (norm, weight, bias), x = node.found, outline(node.parts[1], plan)
@@ -121,7 +119,7 @@ class NormCall(_PatchedCall[Norm]):
         if recipe is None or isinstance(recipe, Skip):
             return None
         role = Norm(recipe, weight, bias)
-        return Facts(node.operands, role, recipe.dtype, role, recipe.stock_ops)
+        return Facts(node.operands, role, recipe.dtype, role)
 
     def preview(self, facts: Facts[Norm], plan: Planning) -> Tensor | None:
         x, recipe = plan.value(facts.operands[0]), facts.role.recipe
@@ -134,8 +132,10 @@ class ChannelNormCall(_PatchedCall[ChannelNorm]):
 
     @classmethod
     def meaning(cls, callee: Any, name: str) -> Meaning | None:
-        is_ours = isinstance(callee, nn.Module) and slots.runs(callee, cls.forward.run)
-        return Meaning(cls) if is_ours else None
+        if not (isinstance(callee, nn.Module) and slots.runs(callee, cls.forward.run)):
+            return None
+        norm = cls.forward.verdicts(callee, while_running=False)
+        return Meaning(cls, not isinstance(norm, Skip) and not norm.formula.groups)
 
     @classmethod
     def new_check(cls) -> Check:
@@ -152,7 +152,7 @@ class ChannelNormCall(_PatchedCall[ChannelNorm]):
             role = channel_norms.prepare(node.found, plan.value(node.parts[1]))
         except Skip:
             return None
-        return Facts(node.operands, role, role.recipe.dtype, role, role.recipe.stock_ops)
+        return Facts(node.operands, role, role.recipe.dtype, role)
 
 
 def is_absorbable(callee: Any, forward: Replacement[Any] = norms.FORWARD) -> bool:

@@ -34,7 +34,6 @@ from .site import (
 # A function with such a name is probed in its real calls, even if no guess at its arguments works.
 _NAME = re.compile(r"apply\w*(rot|rope)|(rope|rotary)_apply", re.IGNORECASE)
 _AS_WRITTEN = "its rotary function runs as written, as {}"
-_STOCK_OPS = 5  # At the least: two products, a negation, a join and a sum.
 
 
 class Rotate(NamedTuple):
@@ -85,7 +84,7 @@ class RotationCall(Site[Rotate]):
         site.check, site.refusal, site.second = as_rotation, callee.refusal, cls(node, (), ())
         if None in keyword_names(node):
             site.refusal = "its rotary function is called with `**`"
-        site.second.refusal = site.refusal
+        site.second.refusal, site.is_costly = site.refusal, True
         return site
 
     def describe(self, node: Node, plan: Planning) -> Facts[Rotate] | None:
@@ -127,7 +126,7 @@ class RotationCall(Site[Rotate]):
             rotate = Rotate(recipe, cos, sin, x)
             operand = args[index] if index < len(args) and x is previews[index] else x
             dtype = torch.float32 if recipe.turn.widens_input else x.dtype
-            results.append(Facts([operand], rotate, dtype, rotate, _STOCK_OPS))
+            results.append(Facts([operand], rotate, dtype, rotate))
         return call.container, results
 
 

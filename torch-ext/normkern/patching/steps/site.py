@@ -40,7 +40,6 @@ class Facts(Generic[Role]):
     function: Any  # It computes the step from those, and from samples too.
     dtype: torch.dtype
     role: Role  # What a rule's variable holds, if one stands for this step.
-    stock_ops: int = 1  # How many of PyTorch's ops it takes as it is written.
 
 
 @dataclass(eq=False)
@@ -104,6 +103,8 @@ class Site(Generic[Role]):
         self.check: Check | None = None
         self.label: str | None = None  # In place of the name that a rule has for it.
         self.refusal: str | None = None  # Why no fusion can have it.
+        # It takes so many of PyTorch's ops that its kernel pays alone, and at any size.
+        self.is_costly = False
         self.second: Site[Role] | None = None  # That of a second result.
         # What the selection of fusions has found.
         self.is_deferred = False  # A fusion that ends later might absorb it.

@@ -39,7 +39,7 @@ class _ViewCall(Site[View]):
         if x is None or not _are_sizes([*args, *kwargs.values()]):
             return None
         view = View(self.method, args, kwargs)
-        return Facts(node.operands, view, x.dtype, view, stock_ops=0)
+        return Facts(node.operands, view, x.dtype, view)
 
     def alone(self, node: Node, plan: Planning) -> Any:
         """A size may be given as a tensor, whose value is not in the signature."""
