@@ -11,6 +11,7 @@ from torch import Tensor
 from ._codes.decoding import decode, scale_groups
 from ._codes.encoding import Encoding
 from ._codes.swizzle import unswizzle
+from ._dispatch.private import register_dataclass
 from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
 
 
@@ -55,4 +56,4 @@ class Quantized:
 
 
 for _class in (Quantized, FP8, NVFP4, MXFP8, MXFP4):
-    torch.export.register_dataclass(_class, serialized_type_name=f"{__package__}.{_class.__name__}")
+    register_dataclass(_class, f"{__package__}.{_class.__name__}")

@@ -6,19 +6,22 @@ imported as it is, so that it costs no host time. The others are looked up when 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "OpOverload",
     "base_of",
     "call_cuda_kernel",
     "is_any_autocast_enabled",
+    "register_dataclass",
     "schema_of",
     "tensor_without_storage",
     "tree_leaves",
@@ -32,6 +35,33 @@ def schema_of(operator: OpOverload) -> torch.FunctionSchema:
 
 def call_cuda_kernel(operator: OpOverload, *args: Any) -> Any:
     return operator._op_dk(torch.DispatchKey.CUDA, *args)
+
+
+def register_dataclass(cls: type, name: str) -> None:
+    """`torch.export.register_dataclass`, but an object is put together again without its checks.
+
+    Code that only looks at a tree's leaves, as checkpointing does, puts None in place of each.
+    """
+
+    def flatten(value: Any) -> tuple[list[Any], list[list[str]]]:
+        names = [field.name for field in fields(value)]
+        given = [name for name in names if getattr(value, name) is not None]
+        missing = [name for name in names if name not in given]
+        return [getattr(value, name) for name in given], [given, missing]
+
+    def flatten_with_keys(value: Any) -> Any:
+        leaves, context = flatten(value)
+        return list(zip(map(GetAttrKey, context[0]), leaves)), context
+
+    def unflatten(leaves: Iterable[Any], context: list[list[str]]) -> Any:
+        (given, missing), value = context, object.__new__(cls)  # type: ignore[var-annotated]
+        for name, leaf in [*zip(given, leaves), *dict.fromkeys(missing).items()]:
+            object.__setattr__(value, name, leaf)
+        return value
+
+    register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:
