@@ -11,13 +11,12 @@ bool launch_if_planned(const Product& product, const ProductPlan& plan, const La
   if (plan.row_tiles != kRowTiles || plan.token_tiles != kTokenTiles) return false;
   const int64_t row_groups = round_up(product.weight.rows, kTileRows) / (16 * kRowTiles);
   const int64_t token_groups = ceil_div(product.tokens.count, 8 * kTokenTiles);
-  const int64_t blocks = ceil_div(row_groups, plan.row_groups) * token_groups;
+  const int64_t blocks = row_groups * token_groups;
   if (blocks > INT_MAX) throw std::invalid_argument("input has too many rows for one launch");
-  const int warps = plan.splits * plan.row_groups;
   launcher.kernel(product_kernel<Format, ColumnsOf<Format::kColumns>, kRowTiles, kTokenTiles>,
-                  dim3(blocks), dim3(kWarp, plan.splits, plan.row_groups), 1,
-                  warps * kWarp * kRowTiles * kTokenTiles * sizeof(Sums), product,
-                  static_cast<unsigned>(token_groups), plan.ahead);
+                  dim3(blocks), dim3(kWarp, plan.splits), 1,
+                  plan.splits * kWarp * kRowTiles * kTokenTiles * sizeof(Sums), product,
+                  static_cast<unsigned>(token_groups));
   return true;
 }
 

@@ -37,9 +37,8 @@ struct Weight {
 
   // A block's scale lies at `block_scales(row) + block_offset(block)`.
   NORMKERN_ANYWHERE const char* block_scales(int64_t row) const {
-    if (!swizzled) return block_scale + row * block_row_stride;
-    const int inside = row % kTileRows;
-    return block_scale + (row - inside) * block_row_stride + inside % 32 * 16 + inside / 32 * 4;
+    const unsigned inside = swizzled ? row & (kTileRows - 1) : 0;
+    return block_scale + (row - inside) * block_row_stride + (inside % 32 * 16 + inside / 32 * 4);
   }
   NORMKERN_ANYWHERE unsigned block_offset(unsigned block) const {
     return block / kTileScales * (swizzled ? kTileRows * kTileScales : kTileScales) +

@@ -11,9 +11,7 @@ namespace normkern {
 struct ProductPlan {
   int row_tiles = 1;    // Of 16 rows, for each warp.
   int token_tiles = 1;  // Of 8 tokens.
-  int splits = 1;       // The warps that share a group of rows.
-  int row_groups = 1;   // In a block.
-  int ahead = 2;
+  int splits = 1;       // The warps of a block, which share those rows.
 };
 
 // In a block. A warp with more tokens needs more registers and more shared memory.
@@ -23,21 +21,30 @@ NORMKERN_ANYWHERE constexpr int most_warps(int token_tiles, bool aligned) {
 
 inline ProductPlan plan_product(const Product& product, bool aligned, const DeviceLimits& device) {
   const Weight& weight = product.weight;
-  const int64_t tokens = product.tokens.count;
+  const int64_t tokens = product.tokens.count, processors = device.multiprocessors;
+  const auto blocks = [&](const ProductPlan& plan) {
+    return ceil_div(weight.rows, 16 * plan.row_tiles) * ceil_div(tokens, 8 * plan.token_tiles);
+  };
+  // Larger tiles share more loads and more decoding, as long as enough blocks are left for
+  // each multiprocessor. The numbers come from a sweep on an H200.
+  const auto leaves = [&](const ProductPlan& plan, double of_eight_bits, double of_four_bits) {
+    const double for_each = weight.four_bits() ? of_four_bits : of_eight_bits;
+    return aligned && blocks(plan) >= for_each * processors;
+  };
   ProductPlan plan;
-  if (aligned) {
-    plan.token_tiles = tokens <= 8 ? 1 : tokens <= 16 ? 2 : 4;
-    // Two tiles share the loads of the tokens, but leave half as many warps.
-    plan.row_tiles = tokens > 8 || weight.rows >= 64 * device.multiprocessors ? 2 : 1;
+  if (tokens > 16 && leaves({2, 4}, 4, 0.9)) {
+    plan = {2, 4};
+  } else if (tokens > 8 && leaves({2, 2}, 0.75, 0.4)) {
+    plan = {2, 2};
+  } else if (tokens <= 8 && leaves({2, 1}, 16, 0.75)) {
+    plan = {2, 1};
   }
-  const int64_t warps =
-      ceil_div(weight.rows, 16 * plan.row_tiles) * ceil_div(tokens, 8 * plan.token_tiles);
   const int steps = ceil_div(weight.width, weight.four_bits() ? 128 : 64);
-  const int most = most_warps(plan.token_tiles, aligned);
-  while (plan.splits < std::min(most, steps) && warps * plan.splits < 12 * device.multiprocessors) {
+  const int most = std::min(steps, most_warps(plan.token_tiles, aligned));
+  const int64_t enough_warps = 16 / plan.row_tiles * processors;
+  while (plan.splits < most && (plan.splits < 4 || blocks(plan) * plan.splits < enough_warps)) {
     plan.splits *= 2;
   }
-  plan.row_groups = std::max(1, 4 / plan.splits);
   return plan;
 }
 

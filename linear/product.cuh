@@ -19,19 +19,20 @@ NORMKERN_DEVICE uint4 load_once(const char* address) {
   return vector;
 }
 
+NORMKERN_DEVICE const char* kept(const char* address) {
+  return in_global_memory(computed_now(const_cast<char*>(address)));
+}
+
 // A lane's part of one row in one step. Past the row's end it is all zeros.
 template <class Format>
 struct Coded {
   uint32_t words[4] = {};
   uint32_t scales = 0;
 
+  // `columns` is how many are left in the row.
   template <bool kAligned>
-  NORMKERN_DEVICE void load(const Weight& weight, const char* row, const char* row_scales,
-                            unsigned column) {
-    constexpr int kColumnsInByte = Format::kColumns / 16;
-    if (column >= weight.width) return;
-    const char* const bytes = row + column / kColumnsInByte;
-    const int count = (weight.width - column) / kColumnsInByte;
+  NORMKERN_DEVICE void load(const char* bytes, const char* scale, int columns) {
+    const int count = columns / (Format::kColumns / 16);
     if (kAligned || (count >= 16 && reinterpret_cast<intptr_t>(bytes) % 16 == 0)) {
       const uint4 vector = load_once(bytes);
       words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
@@ -39,7 +40,7 @@ struct Coded {
 #pragma unroll
       for (int i = 0; i < 16; ++i) words[i / 4] |= i < count ? uint8_t(bytes[i]) << i % 4 * 8 : 0;
     }
-    scales = Format::template load_scales<kAligned>(weight, row_scales, column);
+    scales = Format::template load_scales<kAligned>(scale, columns);
   }
 
   NORMKERN_DEVICE Pair pair(int word, int i) const {
@@ -55,8 +56,12 @@ struct WarpProduct {
   // Tensor cores truncate their sums. For fp32's accuracy each step's are added outside them.
   static constexpr bool kAddsBySteps = Format::kScalesSums || !Columns::kAligned;
 
+  // With more tokens there are no registers for those of the next step.
+  static constexpr bool kLoadsTokensAhead = kTokenTiles <= 2 && Columns::kAligned;
+
   struct Step {
     Coded<Format> rows[kRows];
+    Columns columns[kTokenTiles];
   };
 
   const Product& product;
@@ -75,48 +80,56 @@ struct WarpProduct {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int64_t row = min(first_row + 32 * i, product.weight.rows - 1);
-      codes[i] = product.weight.data + row * product.weight.stride;
-      scales[i] = Format::scales_of(product.weight, row);
+      codes[i] = kept(product.weight.data + row * product.weight.stride);
+      scales[i] = Format::kHasScales ? kept(Format::scales_of(product.weight, row)) : nullptr;
     }
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
       const int64_t token = min(first_token + 8 * i + lane_group, product.tokens.count - 1);
-      tokens[i] = product.tokens.data + token * product.tokens.stride;
+      tokens[i] = kept(product.tokens.data + token * product.tokens.stride);
     }
+  }
+
+  static NORMKERN_DEVICE unsigned byte_of(unsigned column) {
+    return column / (Format::kColumns / 16);
   }
 
   NORMKERN_DEVICE void prefetch(unsigned column) const {
     if (column >= product.weight.width) return;
 #pragma unroll
-    for (const char* row : codes) prefetch_to_l2(row + column / (Format::kColumns / 16));
+    for (const char* row : codes) prefetch_to_l2(row + byte_of(column));
   }
 
   NORMKERN_DEVICE void prefetch_row_scales() const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int64_t row = min(first_row + 32 * i, product.weight.rows - 1);
-      if (const float* const scale = product.weight.row_scale(row)) prefetch_to_l2(scale);
-    }
+    const int64_t row = min(first_row + threadIdx.x % kRows * 32, product.weight.rows - 1);
+    if (const float* const scale = product.weight.row_scale(row)) prefetch_to_l2(scale);
   }
 
   NORMKERN_DEVICE Step load(unsigned column) const {
     Step step;
+    const int columns = product.weight.width - int(column);
+    const int64_t offset = Format::scale_offset(product.weight, column);
+    if (columns > 0) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      step.rows[i].template load<Columns::kAligned>(product.weight, codes[i], scales[i], column);
+      for (int i = 0; i < kRows; ++i) {
+        step.rows[i].template load<Columns::kAligned>(codes[i] + byte_of(column),
+                                                      scales[i] + offset, columns);
+      }
     }
+    if (kLoadsTokensAhead) load_tokens(step, column);
     return step;
   }
 
-  NORMKERN_DEVICE void add(const Step& step, unsigned column) {
-    Columns columns[kTokenTiles];
+  NORMKERN_DEVICE void load_tokens(Step& step, unsigned column) const {
+    if (column >= product.weight.width) return;
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) {
-      if (column < product.weight.width) columns[i].load(product, tokens[i], column);
-    }
+    for (int i = 0; i < kTokenTiles; ++i) step.columns[i].load(product, tokens[i], column);
+  }
+
+  NORMKERN_DEVICE void add(const Step& step) {
     if constexpr (kAddsBySteps) {
       Sums partial[kRowTiles][kTokenTiles];
-      multiply(step, columns, partial);
+      multiply(step, partial);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) {
         const int tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
@@ -125,12 +138,11 @@ struct WarpProduct {
                                             (Format::kScalesSums ? bit_cast<float>(scale) : 1.0f);
       }
     } else {
-      multiply(step, columns, sums);
+      multiply(step, sums);
     }
   }
 
-  static NORMKERN_DEVICE void multiply(const Step& step, const Columns (&columns)[kTokenTiles],
-                                       Sums (&to)[kRowTiles][kTokenTiles]) {
+  static NORMKERN_DEVICE void multiply(const Step& step, Sums (&to)[kRowTiles][kTokenTiles]) {
     constexpr int kPairs = Format::Codes::kPairs;
 #pragma unroll
     for (int index = 0; index < 4 * kPairs; index += 2) {
@@ -145,8 +157,8 @@ struct WarpProduct {
 #pragma unroll
       for (int token_tile = 0; token_tile < kTokenTiles; ++token_tile) {
         Pair first[Columns::kTerms], second[Columns::kTerms];
-        columns[token_tile].terms(column, column + kPairs, first);
-        columns[token_tile].terms(column + 1, column + 1 + kPairs, second);
+        step.columns[token_tile].terms(column, column + kPairs, first);
+        step.columns[token_tile].terms(column + 1, column + 1 + kPairs, second);
 #pragma unroll
         for (int j = 0; j < kRowTiles * Columns::kTerms; ++j) {
           const int tile = j % kRowTiles, term = j / kRowTiles;
@@ -160,8 +172,7 @@ struct WarpProduct {
   // The warps that share rows post their sums. Each then adds up and stores some of them.
   NORMKERN_DEVICE void store() const {
     const int splits = blockDim.y;
-    float* const posts = reinterpret_cast<float*>(dynamic_shared_memory()) +
-                         threadIdx.z * splits * kSums * kWarp + threadIdx.x;
+    float* const posts = reinterpret_cast<float*>(dynamic_shared_memory()) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       posts[(threadIdx.y * kSums + i) * kWarp] =
@@ -180,29 +191,35 @@ struct WarpProduct {
   }
 };
 
-// A block is `splits` warps along y for each of its groups of rows along z. Neighbouring blocks
-// take the same rows for other tokens, so that all but the first find them in L2.
+// A block's warps lie along y. Neighbouring blocks take the same rows for other tokens, so that all
+// but the first find them in L2.
+//
+// Sums that are scaled take more registers, and would spill if the compiler aimed at two blocks.
 template <class Format, class Columns, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * kWarp)
-    product_kernel(const __grid_constant__ Product product, unsigned token_groups, int ahead) {
+__global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * kWarp,
+                                  Format::kScalesSums)
+    product_kernel(const __grid_constant__ Product product, unsigned token_groups) {
   using Warp = WarpProduct<Format, Columns, kRowTiles, kTokenTiles>;
-  Warp warp(product, int64_t{blockIdx.x / token_groups} * blockDim.z + threadIdx.z,
-            blockIdx.x % token_groups);
+  Warp warp(product, blockIdx.x / token_groups, blockIdx.x % token_groups);
   const unsigned turn = blockDim.y * Warp::kStep, own = threadIdx.x % 4 * Format::kColumns;
   unsigned start = threadIdx.y * Warp::kStep;
-  for (int i = 0; i < (ahead & 255); ++i) warp.prefetch(start + own + i * turn);
+  warp.prefetch(start + own);
+  warp.prefetch(start + own + turn);
   if (threadIdx.y == 0) warp.prefetch_row_scales();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   // The next step is on its way while this one is multiplied.
-  auto next = warp.load(start + own);
-  for (; start < product.weight.width; start += turn) {
-    const auto step = next;
-    next = warp.load(start + own + turn);
-    if (ahead >> 8) warp.prefetch(start + own + (ahead >> 8) * turn);
-    warp.add(step, start + own);
-  }
+  const auto advance = [&](typename Warp::Step& step, typename Warp::Step& next) {
+    if (start >= product.weight.width) return false;
+    if (!Warp::kLoadsTokensAhead) warp.load_tokens(step, start + own);
+    start += turn;
+    next = warp.load(start + own);
+    warp.add(step);
+    return true;
+  };
+  typename Warp::Step even = warp.load(start + own), odd;
+  while (advance(even, odd) && advance(odd, even)) continue;
   warp.store();
 }
 

@@ -19,6 +19,15 @@ NORMKERN_DEVICE void split(float first, float second, Pair (&terms)[kTerms]) {
   }
 }
 
+// The compiler would otherwise move the load down to its first use, and then wait for it there.
+NORMKERN_DEVICE uint4 load_now(const uint4* address) {
+  uint4 vector;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+               : "l"(address));
+  return vector;
+}
+
 // For rows that consist of 16-byte vectors. Columns that are not loaded are zero.
 template <int kColumns, int kBytes>
 struct AlignedColumns {
@@ -29,7 +38,7 @@ struct AlignedColumns {
     const auto* const vectors = reinterpret_cast<const uint4*>(token + column * kBytes);
 #pragma unroll
     for (int i = 0; i < kColumns * kBytes / 16; ++i) {
-      const uint4 vector = vectors[i];
+      const uint4 vector = load_now(vectors + i);
       words[4 * i] = vector.x, words[4 * i + 1] = vector.y;
       words[4 * i + 2] = vector.z, words[4 * i + 3] = vector.w;
     }

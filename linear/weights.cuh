@@ -52,13 +52,17 @@ template <class CodesType>
 struct Unscaled {
   using Codes = CodesType;
   static constexpr int kColumns = 4 * 2 * Codes::kPairs;
-  static constexpr float kUnit = 1.0f;        // What a decoded 1 is worth.
+  static constexpr float kUnit = 1.0f;  // What a decoded 1 is worth.
+  static constexpr bool kHasScales = false;
   static constexpr bool kScalesSums = false;  // The word is an fp32 factor for a step's sums.
 
   static NORMKERN_DEVICE const char* scales_of(const Weight&, int64_t row) { return nullptr; }
 
+  static NORMKERN_DEVICE int64_t scale_offset(const Weight&, unsigned column) { return 0; }
+
+  // `columns` is how many of the lane's lie inside the row.
   template <bool kAligned>
-  static NORMKERN_DEVICE uint32_t load_scales(const Weight&, const char*, unsigned column) {
+  static NORMKERN_DEVICE uint32_t load_scales(const char* at, int columns) {
     return 0;
   }
 
@@ -71,39 +75,45 @@ using Fp8Rows = Unscaled<E4M3Codes>;
 
 // The four lanes of a row take 64 columns in a step, and those lie in one group.
 struct Fp8Groups : Unscaled<E4M3Codes> {
+  static constexpr bool kHasScales = true;
   static constexpr bool kScalesSums = true;
 
   static NORMKERN_DEVICE const char* scales_of(const Weight& weight, int64_t row) {
     return reinterpret_cast<const char*>(weight.scale + row * weight.scale_row_stride);
   }
 
+  static NORMKERN_DEVICE int64_t scale_offset(const Weight& weight, unsigned column) {
+    return (column >> weight.group_shift) * weight.scale_group_stride * sizeof(float);
+  }
+
   template <bool kAligned>
-  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
-                                              unsigned column) {
-    const int64_t group = column >> weight.group_shift;
-    return reinterpret_cast<const uint32_t*>(scales)[group * weight.scale_group_stride];
+  static NORMKERN_DEVICE uint32_t load_scales(const char* at, int) {
+    return *reinterpret_cast<const uint32_t*>(at);
   }
 };
 
-template <class Codes>
+template <class Codes, int kBlock>
 struct BlockScaled : Unscaled<Codes> {
+  static constexpr bool kHasScales = true;
+
   static NORMKERN_DEVICE const char* scales_of(const Weight& weight, int64_t row) {
     return weight.block_scales(row);
   }
+
+  static NORMKERN_DEVICE int64_t scale_offset(const Weight& weight, unsigned column) {
+    return weight.block_offset(column / kBlock);
+  }
 };
 
-struct Nvfp4 : BlockScaled<E2M1Codes> {
+struct Nvfp4 : BlockScaled<E2M1Codes, 16> {
   // A scale times 2^126 could overflow. This leaves room for the largest, 448.
   static constexpr int kHeadroom = 9;
   static constexpr float kUnit = 1 << kHeadroom;
 
   template <bool kAligned>
-  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
-                                              unsigned column) {
-    const auto* const at =
-        reinterpret_cast<const uint8_t*>(scales + weight.block_offset(column / 16));
+  static NORMKERN_DEVICE uint32_t load_scales(const char* at, int columns) {
     if (kAligned) return *reinterpret_cast<const uint16_t*>(at);
-    return at[0] | (column + 16 < weight.width ? at[1] << 8 : 0);
+    return uint8_t(at[0]) | (columns > 16 ? uint8_t(at[1]) << 8 : 0);
   }
 
   static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scales, int word) {
@@ -114,11 +124,10 @@ struct Nvfp4 : BlockScaled<E2M1Codes> {
 };
 
 template <class Codes>
-struct Mx : BlockScaled<Codes> {
+struct Mx : BlockScaled<Codes, 32> {
   template <bool kAligned>
-  static NORMKERN_DEVICE uint32_t load_scales(const Weight& weight, const char* scales,
-                                              unsigned column) {
-    return *reinterpret_cast<const uint8_t*>(scales + weight.block_offset(column / 32));
+  static NORMKERN_DEVICE uint32_t load_scales(const char* at, int) {
+    return uint8_t(*at);
   }
 
   static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scale, int word) {
