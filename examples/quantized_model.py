@@ -1,4 +1,4 @@
-"""Runs a language model in FP8. Pass a model's name or folder to use another."""
+"""Runs a chat model in FP8. Pass a model's name or folder to use another."""
 
 import sys
 
@@ -15,5 +15,6 @@ model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(devi
 # Weight-only suits `generate`, and works on every GPU. docs/quantization.md has the other formats.
 print(nk.quantize_model(model, nk.FP8(), weight_only=True))
 
-prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))
+chat = [{"role": "user", "content": "What is the capital of France?"}]
+prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**prompt.to(device), max_new_tokens=8, do_sample=False)[0]))

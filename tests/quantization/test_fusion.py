@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import zoo
 from models.compare import Launches, randomised
+from models.test_host_cost import sdxl_block
 from torch import nn
 
 import normkern as nk
@@ -99,8 +100,11 @@ class Twice(nn.Module):
         super().__init__()
         self.first, self.second = nn.Linear(IN, IN), nn.Linear(IN, IN)
         self.between = nn.Identity()
+        self.option = None
 
     def forward(self, x):
+        if self.option is not None:
+            self.option(self, [x])
         return self.first(x) + self.second(self.between(x))
 
 
@@ -187,6 +191,7 @@ CHANGES = {
     "a hook in between": lambda reader: reader.between.register_forward_pre_hook(negate),
     "a hook on every module": hook_every_module,
     "another forward": lambda reader: setattr(reader.between, "forward", Negating().forward),
+    "an option": lambda reader: setattr(reader, "option", negate),
     "another module": lambda reader: setattr(reader, "between", Negating()),
 }
 
@@ -270,6 +275,17 @@ def test_gradients_pass_through_a_patched_block(fp8, device):
     fused, unfused = (model.model.embed_tokens.weight.grad for model in twins)
     # A last bit that differs between the two can change a code, which costs less than FP8 itself.
     assert relative_error(fused, unfused) < 0.027
+
+
+def test_a_block_with_processors_and_optional_parts(fp8, device):
+    block, args, kwargs = sdxl_block()
+    fused, unfused = quantized_twins(block.to(device, torch.bfloat16), fp8)
+    x, text = (each.to(device, torch.bfloat16) for each in (*args, *kwargs.values()))
+    with Launches() as seen:
+        result = fused(x, encoder_hidden_states=text)
+    # Of the ten layers, five read a norm's result.
+    assert (seen.counts["layernorm_quant"], seen.counts["quantize"]) == (3, 5)
+    assert torch.equal(result, unfused(x, encoder_hidden_states=text))
 
 
 def test_a_diffusion_block(fp8, device):

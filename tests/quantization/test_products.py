@@ -8,7 +8,7 @@ from models.compare import Launches
 
 import normkern as nk
 from normkern._doctor import report
-from normkern.quantization import products, trial
+from normkern.quantization import overflow, products, trial
 from normkern.quantization.linear import MOST_ROWS_FOR_OUR_KERNEL
 from normkern.quantization.recipes import RECIPES, recipe_for
 
@@ -30,7 +30,7 @@ CPU, BF16, FP16 = torch.device("cpu"), torch.bfloat16, torch.float16
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("leading", [(), (1,), (3, 43), (2, 128)])
+@pytest.mark.parametrize("leading", [(), (1,), (3, 43), (1, 20), (2, 128)])
 def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading, imitated_product):
     source = nk.QuantizedLinear(linear(dtype), format, weight_only=False)
     loaded = nk.QuantizedLinear(linear(dtype, "meta"), format, weight_only=False)
@@ -38,6 +38,7 @@ def test_operands_are_laid_out_as_the_product_reads_them(format, dtype, leading,
     x = uneven(*leading, IN, dtype=dtype)
     for layer in (source, loaded):
         rows = nk.quantize(x, layer.input_format)
+        rows = overflow.shown(rows.format, rows.data, rows.scale, rows.block_scale)
         y = layer.recipe.product(rows, layer._operand(), layer.bias, dtype)
         assert y.dtype == dtype
         assert_rounds(y, exact_result(source, x, format).view(-1, OUT))
