@@ -24,11 +24,27 @@ class Timing(NamedTuple):
 def measure(
     steps: dict[str, Step], device: str, seconds: float, steps_per_turn: int
 ) -> dict[str, Timing]:
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for order in rounds(steps, seconds, FEWEST_ROUNDS):
-        for name in order:
-            times[name].append(milliseconds(steps[name], device, steps_per_turn))
-    return {name: summarise(each) for name, each in times.items()}
+    times = [
+        {name: milliseconds(steps[name], device, steps_per_turn) for name in order}
+        for order in rounds(steps, seconds, FEWEST_ROUNDS)
+    ]
+    return compare(times)
+
+
+def compare(times: list[dict[str, float]]) -> dict[str, Timing]:
+    """From each round's times. A shared host's pace changes by a third within seconds, so a turn
+    counts by its ratio to the other turns of its round."""
+    paces = [statistics.geometric_mean(each.values()) for each in times]
+    usual, count = statistics.median(paces), len(times[0])
+    if count == 1:
+        return dict.fromkeys(times[0], summarise(paces))
+    timings = {
+        name: summarise([each[name] * usual / pace for each, pace in zip(times, paces)])
+        for name in sorted(times[0])
+    }
+    # A turn is part of its round's pace, which hides this much of its noise.
+    hidden = math.sqrt(count / (count - 1))
+    return {name: t._replace(wall_error=t.wall_error * hidden) for name, t in timings.items()}
 
 
 def rounds(

@@ -45,6 +45,7 @@ WORKLOADS = {
         (*EAGER, v.RMS_NORM, v.FP8, *v.WEIGHT_ONLY),
         3.3,
         codes_gib=1.4,
+        patience=9,
     ),
     "llama-generate": _generation(
         partial(generate, LLAMA_8B), EAGER_AND_QUANTIZED, 15, codes_gib=6.6
@@ -56,9 +57,9 @@ WORKLOADS = {
         partial(generate, GPT_OSS_20B), EAGER_AND_FP8, 11.4, codes_gib=0.2
     ),
     "qwen3-compiled-generate": _generation(partial(compiled_generate, QWEN3_1_7B), COMPILED, 3.5),
-    "whisper": _generation(language.whisper, EAGER, 2.9, patience=6),
-    "bert-1": Workload(partial(language.bert, 1), EAGER, 0.3, 0.2, steps_per_turn=8, patience=2),
-    "bert-32": Workload(partial(language.bert, 32), EAGER, 0.3, 0.2, steps_per_turn=8, patience=2),
+    "whisper": _generation(language.whisper, EAGER, 2.9, patience=20),
+    "bert-1": Workload(partial(language.bert, 1), EAGER, 0.3, 0.2, steps_per_turn=4, patience=5),
+    "bert-32": Workload(partial(language.bert, 32), EAGER, 0.3, 0.2, steps_per_turn=4, patience=5),
     "qwen3-8b-prefill": Workload(
         partial(prefill, QWEN3_8B, (1, 2048), cache=True), EAGER_AND_FP8, 15.3, 1, codes_gib=6.5
     ),
@@ -82,9 +83,11 @@ WORKLOADS = {
     "qwen-image": Workload(denoisers.qwen_image, USUAL, 38.1, 1),
     "wan": Workload(denoisers.wan, USUAL, 2.8, 1),
     "ltx-video": Workload(denoisers.ltx_video, USUAL, 3.6, 1),
-    "sd15": Workload(denoisers.sd15, EAGER, 1.7, 0.5, steps_per_turn=3, patience=3),
-    "sdxl": Workload(denoisers.sdxl, EAGER, 4.8, 1, patience=3),
-    "sdxl-training": Workload(denoisers.sdxl_training, EAGER, 4.8, 8, steps_per_turn=1, patience=3),
+    "sd15": Workload(denoisers.sd15, EAGER, 1.7, 0.5, patience=8),
+    "sdxl": Workload(denoisers.sdxl, EAGER, 4.8, 1, patience=12),
+    "sdxl-training": Workload(
+        denoisers.sdxl_training, EAGER, 4.8, 8, steps_per_turn=1, patience=12
+    ),
     "flux-vae": Workload(autoencoders.flux, LAYOUTS, 0.5, 4),
     "wan-vae": Workload(autoencoders.wan, EAGER, 0.3, 6, steps_per_turn=1),
     "ltx-video-vae": Workload(autoencoders.ltx_video, EAGER, 0.8, 3),

@@ -109,6 +109,13 @@ def test_variants_alternate_and_a_turn_is_timed_without_a_wait_inside_it(monkeyp
     assert {name: each.wall_ms for name, each in timings.items()} == pytest.approx(milliseconds)
 
 
+def test_a_change_in_the_hosts_pace_does_not_move_a_ratio():
+    # The host slows down between the two turns of the third round.
+    times = [{"a": a, "b": b} for a, b in [(10, 11), (10, 11), (10, 22), (20, 22), (20, 22)]]
+    timings = wall.compare(times)
+    assert timings["b"].wall_ms / timings["a"].wall_ms == pytest.approx(1.1)
+
+
 def test_one_slow_turn_moves_neither_the_median_nor_its_error():
     assert wall.summarise([9, 10, 10, 11, 90]) == wall.summarise([9, 10, 10, 11, 12])
     assert wall.summarise([9, 10, 10, 11, 90]) == pytest.approx((10, 0.083, 5), abs=1e-3)
