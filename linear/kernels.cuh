@@ -22,8 +22,10 @@ bool launch_if_planned(const Product& product, const ProductPlan& plan, const La
 
 template <class Format, template <int> class Columns>
 bool launch_aligned(const Product& product, const ProductPlan& plan, const Launcher& launcher) {
+  if constexpr (Format::kColumns == 32) {  // Only codes of four bits gain from this one.
+    if (launch_if_planned<Format, Columns, 2, 1>(product, plan, launcher)) return true;
+  }
   return launch_if_planned<Format, Columns, 1, 1>(product, plan, launcher) ||
-         launch_if_planned<Format, Columns, 2, 1>(product, plan, launcher) ||
          launch_if_planned<Format, Columns, 2, 2>(product, plan, launcher) ||
          launch_if_planned<Format, Columns, 2, 4>(product, plan, launcher);
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kTokensPerThread = 8;
 // From here on, decoding the weight once costs less than decoding it for each tile of tokens.
-constexpr int kMatmulFromTokens = 160;
+constexpr int kMatmulFromTokens = 104;
 
 // The values of `count` codes from `column` on, which lie in one block and one group.
 NORMKERN_DEVICE void decode_chunk(const Weight& weight, int64_t row, unsigned column, int count,

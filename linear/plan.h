@@ -27,16 +27,15 @@ inline ProductPlan plan_product(const Product& product, bool aligned, const Devi
   };
   // Larger tiles share more loads and more decoding, as long as enough blocks are left for
   // each multiprocessor. The numbers come from a sweep on an H200.
-  const auto leaves = [&](const ProductPlan& plan, double of_eight_bits, double of_four_bits) {
-    const double for_each = weight.four_bits() ? of_four_bits : of_eight_bits;
+  const auto leaves = [&](const ProductPlan& plan, double for_each) {
     return aligned && blocks(plan) >= for_each * processors;
   };
   ProductPlan plan;
-  if (tokens > 16 && leaves({2, 4}, 4, 0.9)) {
+  if (tokens > 16 && leaves({2, 4}, weight.four_bits() ? 0.9 : 4)) {
     plan = {2, 4};
-  } else if (tokens > 8 && leaves({2, 2}, 0.75, 0.4)) {
+  } else if (tokens > 8 && leaves({2, 2}, weight.four_bits() ? 0.4 : 0.75)) {
     plan = {2, 2};
-  } else if (tokens <= 8 && leaves({2, 1}, 16, 0.75)) {
+  } else if (tokens <= 8 && weight.four_bits() && leaves({2, 1}, 0.75)) {
     plan = {2, 1};
   }
   const int steps = ceil_div(weight.width, weight.four_bits() ? 128 : 64);

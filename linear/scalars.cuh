@@ -32,6 +32,8 @@ NORMKERN_DEVICE void write(char* data, int64_t index, DType dtype, float value) 
   }
 }
 
+constexpr float kFp8Headroom = 512.0f;  // The power of two above the largest code.
+
 // What turns the sums of one of the weight's rows into results.
 struct RowResults {
   const Product& product;
@@ -46,7 +48,10 @@ struct RowResults {
 
   NORMKERN_DEVICE void store(int64_t token, float sum) const {
     const Tokens& tokens = product.tokens;
-    if (tokens.scale) sum *= tokens.scale[token * tokens.scale_stride];
+    if (tokens.scale) {
+      // Codes hold an infinity as their largest value. Its scale tells, and overflows here.
+      sum *= tokens.scale[token * tokens.scale_stride] * kFp8Headroom * (1 / kFp8Headroom);
+    }
     const Results& to = product.results;
     write(to.data, token * to.stride + row, to.dtype, fmaf(sum, scale, bias));
   }

@@ -112,8 +112,7 @@ def test_an_input_that_is_not_finite_shows_in_its_own_row(kind, dtype, count, va
     expected = layer(x)
     x[1, 70] = value
     y, others = layer(x), torch.arange(count, device=device) != 1
-    # A few rows of FP8() rely on an overflow, which the smallest of the weights' codes prevent.
-    assert y[1].isfinite().float().mean() < 0.2
+    assert not y[1].isfinite().any()
     assert torch.equal(y[others], expected[others])
 
 

@@ -23,7 +23,7 @@ MAX_COLUMN_CHANNELS = 4096
 # Of a product: less than a step, some steps and a part, and several steps for each of its warps.
 PRODUCT_WIDTHS = (32, 416, 4256)
 # The weight's rows end inside a tile, and one multiprocessor counts these as few and as many.
-TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (37, 21), (MANY_TOKENS + 1, 141))
+TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (37, 77), (MANY_TOKENS + 1, 141))
 PLAN_NAMES = [name for name in PLANS if name != "default plan"]
 # The first of these words that an op's name contains tells its family.
 FAMILY_BY_WORD = (

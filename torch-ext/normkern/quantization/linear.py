@@ -165,9 +165,7 @@ class QuantizedLinear(nn.Linear):
             is_few = scale.numel() <= MOST_ROWS_FOR_OUR_KERNEL
             if operands is None or type(is_few) is not bool:  # The length may be symbolic.
                 is_few = _holds_for_every_length(is_few)
-            if data.is_cpu:  # As `overflow.shown` does, without its calls.
-                is_few, scale = True, scale * overflow.FP8_HEADROOM / overflow.FP8_HEADROOM
-            if is_few:  # The kernel applies the row's scale first, which lets an infinity show.
+            if is_few or data.is_cpu:
                 held = self._buffers
                 weight = held["codes"], held["scale"], None, self._bits
                 return quantized_linear(data, scale, *weight, bias, DTYPES[dtype])

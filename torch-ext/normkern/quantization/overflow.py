@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .._codes.buffers import E8M0
 from ..formats import MXFP4, NVFP4, Format
+from ..ops.linear.operators import FP8_HEADROOM
 from ..quantized import Quantized
 
-# The powers of two above 448 and 2688, by which the formats divide a largest value.
-FP8_HEADROOM, _NVFP4_HEADROOM = 512.0, 4096.0
+_NVFP4_HEADROOM = 4096.0  # The power of two above 2688, by which it divides a largest value.
 _OVERFLOWED_MXFP8, _OVERFLOWED_MXFP4, _NAN_E8M0 = 247, 253, 255
 
 

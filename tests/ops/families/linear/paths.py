@@ -14,7 +14,7 @@ from ops.support.quantized import quantized_on
 from ops.support.tensors import BF16, FP16, FP32
 
 CODES = "codes"  # In place of a dtype, for an input in `FP8()`.
-FEW_TOKENS, MANY_TOKENS = 100, 600  # Well to either side of where PyTorch's matmul takes over.
+FEW_TOKENS, MANY_TOKENS = 100, 600  # On either side of where PyTorch's matmul takes over.
 
 
 class Path(NamedTuple):
@@ -23,12 +23,13 @@ class Path(NamedTuple):
     layout: Layout = DENSE  # The input's.
 
 
-# One multiprocessor makes 64 weight rows many, and leaves few warps to share a row.
+# One multiprocessor makes 70 weight rows many, and leaves few warps to share a row.
 PATHS = {
     "one tile of rows": Path(3, "few-rows plan"),
+    "one tile for many tokens": Path(17, "few-rows plan"),
     "two tiles of rows": Path(8, "many-rows plan"),
-    "two tiles of tokens": Path(9),
-    "four tiles of tokens": Path(17),
+    "two tiles of tokens": Path(9, "many-rows plan"),
+    "four tiles of tokens": Path(41, "many-rows plan"),
     "misaligned": Path(9, layout=Layout(1)),
     "matmul": Path(MANY_TOKENS),
 }

@@ -13,6 +13,7 @@ from ..._dispatch import Gradient, checks, define
 from ..._dispatch.out_form import OutForm
 from .weights import DTYPES, SCHEMA, Matrix
 
+FP8_HEADROOM = 512.0  # The power of two above the largest code.
 _INPUTS = f"Tensor input, Tensor? input_scale, {SCHEMA}, Tensor? bias, int dtype"
 _DTYPES = tuple(DTYPES)
 # The most values of a weight that are decoded at once. linear/linear.h has the same number.
@@ -56,7 +57,9 @@ def _product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
     # A fresh copy, so that the order of the sums does not depend on the input's layout.
     x = input.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if input_scale is not None:
-        x *= input_scale.reshape(1) if input_scale.numel() == 1 else input_scale
+        # Codes hold an infinity as their largest value. Its scale tells, and overflows here.
+        scale = input_scale * FP8_HEADROOM / FP8_HEADROOM
+        x *= scale.reshape(1) if scale.numel() == 1 else scale
     with _without_autocast(input):
         for first, count in _pieces(out.shape[-1], input.shape[-1]):
             sums = F.linear(x, weight.decode(first, count).contiguous())
