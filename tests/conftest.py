@@ -124,7 +124,7 @@ def true_free_memory(request):
 def kernels_at_any_size(request, monkeypatch):
     """The tests' tensors are so small that a patched model would prefer PyTorch's own ops."""
     if not request.node.get_closest_marker("real_thresholds"):
-        monkeypatch.setattr("normkern.patching.slots.LARGE_BYTES", defaultdict(int))
+        monkeypatch.setattr("normkern.patching.payoff.LARGE_BYTES", defaultdict(int))
 
 
 @pytest.fixture(scope="module")

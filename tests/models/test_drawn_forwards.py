@@ -7,6 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from normkern.patching import payoff
+
 from .compare import Launches, normal, twins
 from .drawn_forwards import Drawer
 from .drawn_parts import WIDTH
@@ -79,3 +81,10 @@ def check(seed, folder):
 def test_drawn_forwards(first, tmp_path):
     counts = [check(seed, tmp_path) for seed in range(first, first + SEEDS_IN_A_TEST)]
     assert sum("add_rmsnorm" in launched for launched in counts) >= SEEDS_IN_A_TEST // 2
+
+
+@pytest.mark.real_thresholds
+def test_drawn_forwards_on_small_inputs(tmp_path, monkeypatch):
+    """Only those with a rotation are fused."""
+    monkeypatch.setitem(payoff.LARGE_BYTES, -1, 2**24)
+    assert sum(not check(seed, tmp_path) for seed in range(40)) >= 4

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -77,6 +77,26 @@ def direct_linear(
     product = f"{names.name(nn.functional, 'F')}.linear(x, weight, module_parameters['bias'])"
     of_subclass = all_of(list(_is_bare(names, subclass)), "module.forward(x)")
     lines = [*all_of(tests, product), *of_subclass, f"return {otherwise}"]
+    return names.function(name, ["module", "x"], lines)
+
+
+def direct_stock(
+    name: str, holder: type, mark: str, suits: Callable[[Any], bool]
+) -> Callable[[Any, Any], Any]:
+    """`module(x)`, by its class's forward if `suits(x)`.
+
+    Its own forward has to be bound to a `holder`, and to have the attribute `mark`.
+    """
+    names = Namespace(["module", "x"])
+    tests = [
+        f"{names.name(suits)}(x)",
+        f"isinstance(module, {names.name(nn.Module)})",
+        *without_hooks(names, "module"),
+        f"type(forward := module_state.get('forward')) is {names.name(MethodType)}",
+        f"type(forward.__self__) is {names.name(holder)}",
+        f"{mark!r} in forward.__func__.__dict__",
+    ]
+    lines = [*all_of(tests, "type(module).forward(module, x)"), "return module(x)"]
     return names.function(name, ["module", "x"], lines)
 
 

@@ -143,7 +143,8 @@ class Recording:
             )
         else:
             callee, result = self._names.name(function), function(*args, **kwargs)
-        return result, _Line([], f"{callee}({', '.join(texts)})", reads, isinstance(function, str))
+        is_optional = isinstance(function, str) or function is torch.view_as_real
+        return result, _Line([], f"{callee}({', '.join(texts)})", reads, is_optional)
 
     def _text(self, value: Any, reads: set[str], limit: float = _SMALL) -> str:
         value = value.whole if type(value) is Items else value

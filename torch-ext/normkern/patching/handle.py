@@ -28,12 +28,11 @@ class Handle:
     the weights on the GPU.
     """
 
-    __slots__ = ("has_met_small_input", "reference", "references_searched")
+    __slots__ = ("reference", "references_searched")
 
     def __init__(self, module: nn.Module) -> None:
         self.reference = weakref.ref(module)
         self.references_searched = UNSHARED
-        self.has_met_small_input = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.reference(), name)

@@ -169,7 +169,7 @@ def _patch_forward(entry: _Entry, rewriter: Rewriter) -> None:
         rewrite = rewriter(type(entry.module).forward, entry.module)
         entry.skipped += rewrite.refusals
         if rewrite.function is not None:
-            otherwise = payoff.of_forward(entry.module, len(rewrite.labels))
+            otherwise = payoff.of_forward(entry.module, len(rewrite.labels), rewrite.unfused)
             size = entry.size_rule(rewrite.pays_at_any_size, otherwise)
             slots.install(entry.module, "forward", rewrite.function, size)
             notes(entry.module).keep_rewrite(rewrite)

@@ -7,12 +7,13 @@ A method with no such kernel runs as it is written until its input is large.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 REASON = "PyTorch's own ops are as fast on a tensor this small"
+SIZE_RULE = "_normkern_size_rule"  # The attribute of a method that has one.
 
 # A tensor is large if one pass over it keeps the GPU busy for as long as a launch keeps the host.
 _LAUNCH_SECONDS = 5e-6
@@ -26,6 +27,7 @@ class SizeRule(NamedTuple):
 
     growth: float = 1.0
     only_with_gradient: bool = False  # Which costs more, as our backward pass goes through Python.
+    unfused: Callable[..., Any] | None = None  # It runs the same ops as the stock method, sooner.
 
 
 class _LargeBytes(dict[int, float]):
@@ -44,8 +46,19 @@ class _LargeBytes(dict[int, float]):
 LARGE_BYTES = _LargeBytes()
 
 
-def of_forward(module: nn.Module, fusions: int) -> SizeRule:
+def is_small(x: Any, growth: float = 1.0) -> bool:
+    try:
+        return type(x) is Tensor and x.nbytes * growth < LARGE_BYTES[x.get_device()]
+    except RuntimeError:  # A sparse tensor has no size in bytes.
+        return False
+
+
+def of_forward(module: nn.Module, fusions: int, unfused: Callable[..., Any] | None) -> SizeRule:
     """For one whose fusions each replace few ops. They may work on what its Linears return."""
     linears = [child for child in module.children() if isinstance(child, nn.Linear)]
     growths = (each.out_features / each.in_features for each in linears if each.in_features)
-    return SizeRule(max(growths, default=1.0), len(linears) >= _LINEARS_PER_FUSION * fusions)
+    growth = max(growths, default=1.0)
+    if len(linears) >= _LINEARS_PER_FUSION * fusions:
+        return SizeRule(growth, True, unfused)
+    # One wide tensor does not make the GPU the bottleneck of a model whose others are small.
+    return SizeRule(min(growth, 1.0), False, unfused)

@@ -11,7 +11,7 @@ from types import MethodType
 from typing import Any, Callable
 from weakref import WeakValueDictionary
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import is_grad_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -21,7 +21,7 @@ from .._probe.isolation import Skip
 from .._probe.tracers import constant_in_traces, never_compiled_alone, tracer_tests
 from .handle import MARK, UNSHARED, Handle, meant_by, module_of
 from .notes import NOTES, note, notes
-from .payoff import LARGE_BYTES, REASON, SizeRule
+from .payoff import REASON, SIZE_RULE, SizeRule, is_small
 
 Method = Callable[..., Any]
 
@@ -48,9 +48,7 @@ def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | 
     handle = _bind_to(module)
     if slot is not None:
         key = (id(cls), name, id(stock), id(stock.__code__), id(replacement), size)
-        if (method := _methods.get(key)) is None:
-            method = _guarded(cls, name, stock, replacement)
-            method = _methods[key] = _unless_small(size, stock, method) if size else method
+        method = _methods[key] = _methods.get(key) or _guarded(cls, name, stock, replacement, size)
         slot[0][slot[1]] = MethodType(method, handle)
 
 
@@ -101,11 +99,14 @@ def _is_replaceable(module: nn.Module, stock: Method, holder: dict[str, Any], ke
     return key not in holder or _is_ours(holder[key]) or holder[key] == stock.__get__(module)
 
 
-def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
+def _guarded(
+    cls: type, name: str, stock: Any, replacement: Method, size: SizeRule | None
+) -> Method:
     """It runs in every call, so it makes its tests itself and calls little."""
     is_unchanged = guards.of_code({stock, inspect.unwrap(stock)})
     is_torchs, count_references = is_from_torch(stock), sys.getrefcount
     is_between_graphs, is_jit_tracing, is_transformed = tracer_tests()
+    growth, only_with_gradient, unfused = size or SizeRule()
     never_compiled_alone(module_of)
 
     # Dynamo cannot look into the classes that diffusers marks with `allow_in_graph`.
@@ -117,12 +118,17 @@ def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
     @never_compiled_alone
     @functools.wraps(stock)
     def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (
-            is_dynamo_compiling()
-            or is_between_graphs()
-            or is_jit_tracing()
-            or is_transformed()
-            or forward_ad._current_level >= 0
+        is_compiling = is_dynamo_compiling() or is_between_graphs()
+        is_small_call = (
+            not is_compiling
+            and size is not None
+            and (not only_with_gradient or is_grad_enabled())
+            and is_small(args[0] if args else next(iter(kwargs.values()), None), growth)
+        )
+        # A small call runs PyTorch's own ops, which the other tracers know.
+        if is_compiling or (
+            not is_small_call
+            and (is_jit_tracing() or is_transformed() or forward_ad._current_level >= 0)
         ):
             module: Any = module_of(holder)
             if type(module) is cls and is_current():
@@ -135,44 +141,15 @@ def _guarded(cls: type, name: str, stock: Any, replacement: Method) -> Method:
             module = meant_by(holder)
         if getattr(type(module), name) is not stock or not is_unchanged():
             note(module, f"its class's {name} has changed")
-        elif NOTES in module.__dict__:
-            return replacement(module, *args, **kwargs)
+        elif (own := module.__dict__.get(NOTES)) is not None:
+            if not is_small_call:
+                return replacement(module, *args, **kwargs)
+            own.fallbacks.add(REASON)
+            return (unfused or stock)(module, *args, **kwargs)
         return getattr(type(module), name)(module, *args, **kwargs)
 
     method.__name__ = name  # By which a method is pickled.
-    setattr(method, _RUNS, replacement)
-    return method
-
-
-def _unless_small(size: SizeRule, stock: Method, guarded: Method) -> Method:
-    """All that it does before the stock code is a loss, so it does the least that it can."""
-    (growth, only_with_gradient), name = size, guarded.__name__
-    is_between_graphs, count_references = tracer_tests()[0], sys.getrefcount
-
-    @never_compiled_alone
-    @functools.wraps(stock)
-    def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or is_between_graphs() or type(holder) is not Handle:
-            return guarded(holder, *args, **kwargs)
-        x, module = args[0] if args else next(iter(kwargs.values()), None), holder.reference()
-        try:
-            is_small = type(x) is Tensor and x.nbytes * growth < LARGE_BYTES[x.get_device()]
-        except RuntimeError:  # A sparse tensor has no size in bytes.
-            is_small = False
-        if (
-            not is_small
-            or (only_with_gradient and not is_grad_enabled())
-            or module is None
-            or count_references(module.__dict__.get(MARK)) != UNSHARED
-        ):
-            return guarded(holder, *args, **kwargs)
-        if not holder.has_met_small_input:
-            holder.has_met_small_input = True
-            note(module, REASON)
-        return getattr(type(module), name)(module, *args, **kwargs)
-
-    method.__name__ = name
-    setattr(method, _RUNS, getattr(guarded, _RUNS))
+    vars(method).update({_RUNS: replacement, **({SIZE_RULE: size} if size else {})})
     return method
 
 

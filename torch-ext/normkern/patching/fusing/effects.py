@@ -19,6 +19,8 @@ from ..._probe.checkpoints import as_in_first_pass
 from ..._probe.hooks import is_bare
 from ..._probe.isolation import isolated
 from ...quantization.linear import QuantizedLinear
+from .. import payoff
+from ..handle import Handle
 from ..steps.norm_calls import is_absorbable
 
 # By class, the forward that is known to write to nothing.
@@ -32,6 +34,7 @@ _PLAIN_SEQUENCES = (tuple, list, torch.Size, Tensor)
 
 call_linear = guards.direct_linear("call_linear", QuantizedLinear, otherwise="module(x)")
 try_linear = guards.direct_linear("try_linear", QuantizedLinear, otherwise="None")
+call_small_norm = guards.direct_stock("call_small_norm", Handle, payoff.SIZE_RULE, payoff.is_small)
 
 
 def unpacks_plainly(value: Any) -> bool:
