@@ -191,13 +191,19 @@ struct WarpProduct {
   }
 };
 
+// Left to itself the compiler may aim at two blocks on a multiprocessor, and spill to get there.
+template <class Format>
+#if __CUDA_ARCH__ >= 1200
+constexpr bool kAimsAtOneBlock = true;
+#else
+constexpr bool kAimsAtOneBlock = Format::kScalesSums;
+#endif
+
 // A block's warps lie along y. Neighbouring blocks take the same rows for other tokens, so that all
 // but the first find them in L2.
-//
-// Sums that are scaled take more registers, and would spill if the compiler aimed at two blocks.
 template <class Format, class Columns, int kRowTiles, int kTokenTiles>
 __global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * kWarp,
-                                  Format::kScalesSums)
+                                  kAimsAtOneBlock<Format>)
     product_kernel(const __grid_constant__ Product product, unsigned token_groups) {
   using Warp = WarpProduct<Format, Columns, kRowTiles, kTokenTiles>;
   Warp warp(product, blockIdx.x / token_groups, blockIdx.x % token_groups);
