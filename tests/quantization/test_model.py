@@ -430,3 +430,15 @@ def test_a_loras_loss_falls(format, checkpointing, device):
         optimizer.zero_grad()
         losses.append(loss.item())
     assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("adapted", "saved"), [("lm_head", "up_proj"), ("up_proj", "lm_head")])
+def test_all_that_an_adapter_trains_is_left(adapted, saved):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=16, target_modules=[adapted], modules_to_save=[saved])
+    model = peft.get_peft_model(zoo.qwen3(), config)
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    report = nk.quantize_model(model, nk.FP8(), head=nk.FP8())
+    assert trained <= dict(model.named_parameters()).keys()
+    assert len(report.heads) == 1

@@ -32,7 +32,7 @@ _HEAD = re.compile(r"(^|\.)((\w+_)?heads?|classifier)(\.|$)|^output$")
 _EMBEDDING = _part_of_name("embed|embedder|embeddings?")
 _ROUTER = _part_of_name("router")
 _GATE = re.compile(r"(^|\.)((\w+_)?gate|gating|wg)(\.|$)")
-_ADAPTER = _part_of_name("lora")
+_ADAPTER = _part_of_name("lora|modules_to_save")
 _CONDITIONING = _part_of_name(
     r"adaln|mod|modulation\d?|norm\w*\.(linear|emb)|film(layer)?|temb|time_emb|timestep"
 )
@@ -97,6 +97,8 @@ def _role(name: str, linear: nn.Module, modules: dict[str, nn.Module]) -> str | 
     # lists, whereas a plain module may have no blocks at all.
     homes = [part for part in lineage(name) if hasattr(type(modules.get(part)), "from_pretrained")]
     path = name[len(homes[0]) :] if homes else name
+    if _ADAPTER.search(path):
+        return "it is part of an adapter"
     if _HEAD.search(path) and not _BLOCK.search(path):
         return _IS_HEAD
     if homes and not _BLOCK.search(path):
@@ -105,8 +107,6 @@ def _role(name: str, linear: nn.Module, modules: dict[str, nn.Module]) -> str | 
         return "it is in an autoencoder"
     if _is_router(name, linear, modules):
         return "it routes to experts"
-    if _ADAPTER.search(path):
-        return "it is part of an adapter"
     if _CONDITIONING.search(path):
         return "it computes the conditioning"
     if _EMBEDDING.search(path):
