@@ -63,6 +63,7 @@ def test_the_weight_leaves_pytorch():
         "layer.weight.data = x",
         "layer.weight.data.copy_(x)",
         "layer.weight.t()[16:].mul_(2)",
+        "torch._foreach_mul_([layer.weight[:16], layer.weight[16:]], 2)",
         "torch.add(x, x, out=layer.weight.data)",
         "layer.weight = torch.nn.Parameter(x)",
         "layer.weight = torch.nn.Parameter(x[:32])",

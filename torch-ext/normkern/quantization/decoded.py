@@ -125,9 +125,10 @@ def _write(op: OpOverload, targets: list[DecodedWeight], args: Any, kwargs: Any)
     """It works in fp32, so that the values are rounded only to their codes."""
     if torch.Tag.inplace_view in op.tags:
         raise RuntimeError("a quantised weight cannot change its shape or its storage")
-    sources = {id(each.source): each.source for each in targets}
+    # Each read of `layer.weight` has its own source, so the codes tell which weight it is.
+    sources = {id(each.source.weight.codes): each.source for each in targets}
     wholes = {key: source.decode(torch.float32) for key, source in sources.items()}
-    parts = {id(each): each._part_of(wholes[id(each.source)]) for each in targets}
+    parts = {id(each): each._part_of(wholes[id(each.source.weight.codes)]) for each in targets}
     originals = {id(parts[id(each)]): each for each in targets}
 
     def plain(weight: DecodedWeight) -> Tensor:
