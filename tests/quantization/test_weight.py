@@ -166,3 +166,14 @@ def test_flux_fuses_a_lora(fp8, device):
     model.unload_lora()
     assert type(model.transformer_blocks[0].attn.to_v) is nk.QuantizedLinear
     assert relative_error(zoo.run_flux(model), expected) < relative_error(unadapted, expected) / 4
+
+
+def test_a_layer_made_in_inference_mode_works_outside_it(kind, device):
+    plain, x = linear(device=device), uneven(4, IN, device=device).requires_grad_()
+    with torch.inference_mode():
+        layer = kind.layer(plain)
+        layer.weight.mul_(2)
+    layer.weight.div_(2)
+    with torch.enable_grad():
+        layer(x).sum().backward()
+    assert relative_error(x.grad[0], layer.quantized_weight.dequantize().sum(0)) < 0.01

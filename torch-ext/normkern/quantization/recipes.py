@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
@@ -51,6 +52,9 @@ class Recipe:
 
     def encode_weight(self, weight: Tensor, global_scale: Tensor | None = None) -> Weight:
         """Only NVFP4 has a global scale. Without one, it takes the weight's own."""
+        if torch.is_inference_mode_enabled():  # Its tensors could not be saved for a backward pass.
+            with torch.inference_mode(False):
+                return self.encode_weight(weight, global_scale)
         weight = weight.detach()
         if isinstance(self.format, NVFP4):
             scale = search.global_scale(weight) if global_scale is None else global_scale
