@@ -145,3 +145,14 @@ def test_a_first_argument_that_is_not_a_dense_tensor(device):
     x = normal(9, WIDTH, device=device, dtype=torch.float32)
     for first in (x.to_sparse(), 2.0):
         assert_same(patched(first, x), stock(first, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@torch.enable_grad()
+def test_a_trace_of_a_small_call_passes_its_own_check(device):
+    config = transformers.LlamaConfig(
+        hidden_size=WIDTH, intermediate_size=WIDTH, num_attention_heads=1
+    )
+    stock, patched, _ = twins(LlamaMLP(config).to(device, torch.bfloat16))
+    x = normal(9, WIDTH, device=device)
+    assert torch.equal(torch.jit.trace(patched, x)(2 * x), stock(2 * x))

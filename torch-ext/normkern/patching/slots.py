@@ -125,10 +125,12 @@ def _guarded(
             and (not only_with_gradient or is_grad_enabled())
             and is_small(args[0] if args else next(iter(kwargs.values()), None), growth)
         )
-        # A small call runs PyTorch's own ops, which the other tracers know.
-        if is_compiling or (
-            not is_small_call
-            and (is_jit_tracing() or is_transformed() or forward_ad._current_level >= 0)
+        # A small call runs PyTorch's own ops, which transforms know. A trace also records which
+        # modules are called, and is compared with a second one that has no gradients.
+        if (
+            is_compiling
+            or is_jit_tracing()
+            or (not is_small_call and (is_transformed() or forward_ad._current_level >= 0))
         ):
             module: Any = module_of(holder)
             if type(module) is cls and is_current():
