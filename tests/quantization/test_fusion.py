@@ -143,6 +143,45 @@ class Decorated(Twice):
     forward = negating(Twice.forward)
 
 
+def with_a_factor(forward):
+    @functools.wraps(forward)
+    def wrapper(self, *args, **kwargs):
+        return forward(self, -2, *args, **kwargs)
+
+    return wrapper
+
+
+class Shifted(Twice):
+    @with_a_factor
+    def forward(self, factor, x):
+        x.mul_(-factor * 2)
+        return self.first(x) + self.second(x)
+
+
+class WithOut(Twice):
+    def forward(self, x):
+        y = self.first(x)
+        nn.functional.linear(y, self.second.weight.clone(), out=x)
+        return y + self.second(x)
+
+
+class Lazy(Twice):
+    def forward(self, x):
+        if self.option is None:
+            self.option = nn.ReLU(inplace=True)
+        self.option(x)
+        return self.first(x) + self.second(x)
+
+
+class LazyInAMethod(Twice):
+    def build(self):
+        self.add_module("between", nn.ReLU(inplace=True))
+
+    def forward(self, x):
+        self.build()
+        return self.first(x) + self.second(self.between(x))
+
+
 class WritingBlock(Block):
     def forward(self, x):
         x = self.norm(x)
@@ -160,6 +199,7 @@ def twins_with(reader, block, format, device):
 @pytest.mark.parametrize(
     ("reader", "block"),
     [(each, Block) for each in (Aliasing, Comprehending, Returning, Decorated)]
+    + [(each, Block) for each in (Shifted, WithOut, Lazy, LazyInAMethod)]
     + [(Twice, WritingBlock)],
 )
 def test_a_forward_may_write_through_data(reader, block, fp8, device):

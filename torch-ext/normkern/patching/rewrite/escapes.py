@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dis
 import functools
 import inspect
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from ..._plans import guards
 from ..._plans.generated import Namespace, all_of
+from ..._probe.dependencies import is_from_torch
 from ..._probe.isolation import Skip
 from ...quantization import sharing
 from ..fusing.effects import READING_MODULES
@@ -33,6 +35,7 @@ _READING_METHODS = {"clone", "dim", "is_contiguous", "new_zeros", "numel", "pow"
 _VIEWS = {"contiguous", "flatten", "float", "permute", "reshape", "to", "transpose", "type_as"}
 _VIEWS |= {"squeeze", "type", "unflatten", "unsqueeze", "view"}
 _READING_FUNCTIONS = (isinstance, len, nn.functional.linear)
+_SETTERS = {"add_module", "register_module", "setattr"}
 _ROWS = object()  # The value of an expression that may be the result, or a view of it.
 
 Variables = dict[str, Any]
@@ -77,6 +80,8 @@ class _Proof:
         self._tests: dict[str, None] = {}
         self._attributes: dict[tuple[str, str], _Known | None] = {}
         self._depth = 0
+        self._scanned: set[tuple[FunctionType, tuple[type, ...]]] = set()
+        self._assigned: set[str] = set()
 
     def guard(
         self,
@@ -91,12 +96,29 @@ class _Proof:
         try:
             if _Body(self, function, tree, variables, result).returns_rows():
                 raise _EscapeError
+            # The guard runs first, so it says nothing of a part that the call itself then sets.
+            for (_, name), known in self._attributes.items():
+                if name in self._assigned and known and known.tests[-1] in self._tests:
+                    raise _EscapeError
         except (_EscapeError, Skip):
             self._tests = {"False": None}
         return self.names.function("only_reads", ["owner"], all_of(list(self._tests), "True"))
 
     def rely_on(self, *tests: str) -> None:
         self._tests.update(dict.fromkeys(tests))
+
+    def note_assignments(self, function: FunctionType, classes: tuple[type, ...]) -> None:
+        """Of attributes, by the function and by the methods of those classes that it names."""
+        if (function, classes) in self._scanned or is_from_torch(function):
+            return
+        self._scanned.add((function, classes))
+        code = function.__code__
+        self._assigned |= {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR"}
+        if _SETTERS.intersection(code.co_names):
+            self._assigned |= {each for each in code.co_consts if type(each) is str}
+        for method in (inspect.getattr_static(c, n, None) for c in classes for n in code.co_names):
+            if inspect.isfunction(method) and inspect.isfunction(inner := inspect.unwrap(method)):
+                self.note_assignments(inner, classes)
 
     def named(self, namespace: dict[str, Any], name: str) -> _Known | None:
         """A global variable, or a builtin."""
@@ -208,6 +230,8 @@ class _Body:
 
     def returns_rows(self) -> bool:
         _refuse_rows(*map(self._variables.get, self._captured))
+        classes = tuple(type(x.value) for x in self._variables.values() if type(x) is _Known)
+        self._proof.note_assignments(self._function, classes)
         self._block(self._tree.body)
         return self._returns_rows
 
@@ -330,7 +354,7 @@ class _Body:
         kwargs = {k.arg or f"**{i}": self._value(k.value) for i, k in enumerate(node.keywords)}
         if receiver is _ROWS and (method in _READING_METHODS or method in _VIEWS):
             return _ROWS if method in _VIEWS else None
-        _refuse_rows(receiver)
+        _refuse_rows(receiver, kwargs.get("out"))
         if _either(None, *args, *kwargs.values()) is not _ROWS:
             return None
         if any(isinstance(argument, ast.Starred) for argument in node.args):

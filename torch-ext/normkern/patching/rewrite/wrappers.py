@@ -10,9 +10,11 @@ from . import source
 
 
 def only_passes_on(wrapper: FunctionType) -> bool:
-    """Of those in its `*args` and `**kwargs`. It may also print them, or rename them."""
+    """Of those in its `*args` and `**kwargs`, in place. It may also print or rename them."""
     tree = source.parse(wrapper)
     packs = {each.arg for each in (tree.args.vararg, tree.args.kwarg) if each is not None}
+    positional = [each.arg for each in (*tree.args.posonlyargs, *tree.args.args)]
+    positional += [f"*{tree.args.vararg.arg}"] if tree.args.vararg else []
     cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ())
     inner = wrapper.__wrapped__  # type: ignore[attr-defined]
     callees = {name for name, cell in cells if cell != CellType() and cell.cell_contents is inner}
@@ -21,7 +23,9 @@ def only_passes_on(wrapper: FunctionType) -> bool:
     def is_harmless(use: ast.AST) -> bool:
         parent: Any = parents[use]
         if isinstance(parent, ast.Starred) or (isinstance(parent, ast.keyword) and not parent.arg):
-            return getattr(getattr(parents[parent], "func", None), "id", None) in callees
+            call: Any = parents[parent]
+            is_inner = getattr(getattr(call, "func", None), "id", None) in callees
+            return is_inner and list(map(ast.unparse, call.args)) == positional
         if isinstance(parent, ast.Attribute) and parent.attr == "pop":
             statement = parents[parents[parent]]
             targets = getattr(statement, "targets", [])
