@@ -122,6 +122,19 @@ def test_rwkv_which_divides_its_weights(format, device):
     assert relative_error(actual, expected) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_rwkv_divides_its_weights_when_it_is_compiled():
+    model, tokens = language.build("RwkvForCausalLM", rescale_every=1).model, zoo.tokens("cpu") % 16
+    model.train()(tokens)
+    nk.quantize_model(model, nk.FP8(), weight_only=True)
+    expected = copy.deepcopy(model).eval()(tokens[:, :2]).logits
+    assert not model.rwkv.layers_are_rescaled
+    torch.compiler.reset()
+    for fullgraph in (False, True):
+        compiled = torch.compile(model.eval(), backend="eager", fullgraph=fullgraph)
+        assert relative_error(compiled(tokens[:, :2]).logits, expected) < 1e-4
+
+
 def adapter(method):
     peft, targets = pytest.importorskip("peft"), ["v_proj", "down_proj"]
     if method == "ia3":

@@ -19,7 +19,7 @@ from ..patching.modules import named_modules, skipped_names
 from ..quantization import trial
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
-from . import siblings
+from . import rescaling, siblings
 from .report import QuantizationReport, describe
 from .saving import mark_configs
 from .selection import matrix_of, obstacle, output_heads, select
@@ -115,6 +115,7 @@ def _convert(model: Any, modules: list[nn.Module], recipes: dict[Any, Recipe]) -
                 layer.change_recipe(recipe)
         mark_configs(modules)
         siblings.keep_joins_quantized(modules)
+        rescaling.keep_out_of_graphs(modules)
         patched = patching.patch(model)
         unfinished = {layer: unfinished[layer] for layer in new}
         for done, (layer, recipe) in enumerate(new.items(), 1):
