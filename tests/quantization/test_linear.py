@@ -242,3 +242,11 @@ def test_a_cuda_graph_follows_its_input_and_a_loaded_weight(kind, count, cuda):
 def test_a_size_that_the_format_cannot_divide():
     with pytest.raises(ValueError, match="in_features to be a multiple of 32"):
         nk.QuantizedLinear(nn.Linear(48, 16), nk.NVFP4())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@torch.no_grad()
+def test_a_forward_mode_derivative_is_refused(kind, device):
+    layer, x = kind.layer(linear(device=device)), uneven(4, IN, device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))

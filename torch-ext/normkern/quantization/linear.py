@@ -1,6 +1,7 @@
 """The module that `quantize_model` installs.
 
 PyTorch's private names: as a subclass of `nn.Module`, it uses and overrides those of that class.
+It also asks whether forward-mode AD is on.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .._dispatch.checks import FLOATS
@@ -154,6 +156,8 @@ class QuantizedLinear(nn.Linear):
         """`input` is what they were made from, if it could need a gradient."""
         data, scale, block_scale, dtype, operands = codes
         bias = self._parameters["bias"]
+        if forward_ad._current_level >= 0 and _has_tangent(input):  # The codes would drop it.
+            raise NotImplementedError("normkern's ops have no forward-mode derivative")
         if is_grad_enabled() and (_needs_gradient(input) or _needs_gradient(bias)):
             with torch.no_grad():
                 product = self._multiply_codes(codes, None)
@@ -338,6 +342,10 @@ class QuantizedLinear(nn.Linear):
 
 def _needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad
+
+
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _under_autocast(rows: Tensor, dtype: torch.dtype) -> torch.dtype:
