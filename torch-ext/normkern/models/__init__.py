@@ -3,6 +3,7 @@
 quantize   `quantize_model`: the order of its steps, and what happens if one fails
 selection  which layers are quantised, and why the others are not
 siblings   the layers that are multiplied as one, such as Q, K and V
+rescaling  keeps RWKV's writes to its weights out of compiled graphs
 saving     the mark in a config that makes `from_pretrained` refuse a quantised model
 report     what `quantize_model` returns
 """
