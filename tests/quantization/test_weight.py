@@ -1,6 +1,7 @@
 """A quantised layer's `weight`, for models and libraries that read it or write to it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -190,3 +191,11 @@ def test_a_layer_made_in_inference_mode_works_outside_it(kind, device):
     with torch.enable_grad():
         layer(x).sum().backward()
     assert relative_error(x.grad[0], layer.quantized_weight.dequantize().sum(0)) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_a_plain_pickle_loads_again(kind, device):
+    layer, x = kind.layer(linear(device=device)), uneven(4, IN, device=device)
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert_same_state(loaded.state_dict(), layer.state_dict())
+    assert torch.equal(loaded(x), layer(x))

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 
 from .._dispatch.checks import FLOATS
 from .._dispatch.private import is_any_autocast_enabled
-from ..formats import Format
+from ..formats import FP8, MXFP8, Format
 from ..ops.linear.operators import quantized_linear
 from ..ops.linear.weights import DTYPES
 from ..quantized import Quantized
@@ -242,8 +242,16 @@ class QuantizedLinear(nn.Linear):
         else:
             super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The codes go as bytes, since `pickle` writes a float8 tensor that it cannot read."""
+        attributes: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        codes = self._operand().codes.view(torch.uint8)
+        return {**attributes, "_buffers": {**self._buffers, "codes": codes}}
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        if isinstance(self.recipe.format, (FP8, MXFP8)):
+            self._buffers["codes"] = attributes["_buffers"]["codes"].view(torch.float8_e4m3fn)
         if "weight_only" not in attributes:  # 0.1.0 quantised inputs, and held the transposes.
             codes, scale, block_scale = (attributes["_buffers"][name] for name in Weight._fields)
             scale = None if scale is None else scale.t()
