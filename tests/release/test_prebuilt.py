@@ -44,7 +44,11 @@ def test_a_misspelt_capability_is_refused(built):
 
 def run_some_tests(kind, folder, cwd, **options):
     # The last calls `get_kernel` again, and fails if that gives it another variant.
-    names = "ops/test_streams.py", "ops/test_rounding.py", "models/test_layers.py::test_kernelize"
+    names = (
+        "ops/contract/test_streams.py",
+        "ops/families/norm/test_rounding.py",
+        "models/test_layers.py::test_kernelize",
+    )
     tests = [f"{ROOT}/tests/{name}" for name in names]
     arguments = "-m", "pytest", "-p", "no:cacheprovider", "--gb10", f"--variant={kind}", *tests
     return python(*arguments, cwd=cwd, LOCAL_KERNELS=f"org/normkern={folder}", **options)
