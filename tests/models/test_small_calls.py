@@ -147,6 +147,7 @@ def test_a_first_argument_that_is_not_a_dense_tensor(device):
         assert_same(patched(first, x), stock(first, x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @torch.enable_grad()
 def test_a_trace_of_a_small_call_passes_its_own_check(device):
