@@ -72,12 +72,13 @@ def patch_rmsnorm(model: Any) -> Report:
 
 def unpatch(model: Any) -> None:
     """Gives every module its original methods back. A quantised model has no way back."""
-    if any(isinstance(module, QuantizedLinear) for module in named_modules(model).values()):
+    modules = named_modules(model).values()
+    if any(isinstance(module, QuantizedLinear) for module in modules):
         raise ValueError(
             "model cannot be unpatched, since quantize_model has discarded its 16-bit weights. "
             "Load it again, or quantise a copy.deepcopy of it to keep both."
         )
-    for module in named_modules(model).values():
+    for module in modules:
         slots.remove(module)
 
 
