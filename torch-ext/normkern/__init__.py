@@ -11,6 +11,7 @@ from .ops.activation import (
     silu_and_mul,
     silu_and_mul_quant,
 )
+from .ops.experts import routed_experts
 from .ops.groupnorm import channel_rmsnorm, groupnorm
 from .ops.layernorm import add_layernorm, layernorm, layernorm_quant
 from .ops.linear import quantized_linear
@@ -52,6 +53,7 @@ __all__ = [
     "rmsnorm_quant",
     "rmsnorm_rope",
     "rope",
+    "routed_experts",
     "scaled_add",
     "silu_and_mul",
     "silu_and_mul_quant",

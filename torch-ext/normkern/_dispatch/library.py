@@ -23,7 +23,7 @@ class Gradient(NamedTuple):
 
 
 def define(
-    family: str,
+    family: str | None,
     schema: str,
     *,
     cpu: Function,
@@ -33,7 +33,8 @@ def define(
     """Defines an operator, and returns the function that routes its calls.
 
     Args:
-        family: the table in build.toml that has the operator's kernel.
+        family: the table in build.toml that has the operator's kernel. With None it has no kernel,
+            and `cpu` runs on every device.
         cpu: computes it in plain PyTorch, for tensors that are not on a GPU.
         fake: checks the arguments and allocates the results.
         gradient: a `Gradient`; or a function that does the operator's work with differentiable
@@ -73,12 +74,12 @@ def define(
 _routes: dict[str, Function] = {}
 
 
-def _fallback(family: str, operator: OpOverload, cpu: Function) -> Function:
+def _fallback(family: str | None, operator: OpOverload, cpu: Function) -> Function:
     """What the dispatcher calls when it has no kernel for the arguments."""
 
     def fallback(*args: Any) -> Any:
         argument_types(operator, args)
-        if not any(isinstance(arg, Tensor) and arg.is_cuda for arg in args):
+        if family is None or not any(isinstance(arg, Tensor) and arg.is_cuda for arg in args):
             with torch.no_grad():  # A kernel leaves no trace in autograd either.
                 return cpu(*args)
         # Loading here keeps the build out of import, and out of any trace. A prebuilt binary has

@@ -48,7 +48,7 @@ def _pieces(rows: int, width: int) -> list[tuple[int, int]]:
     return [(first, min(count, rows - first)) for first in range(0, max(rows, 1), count)]
 
 
-def _without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
@@ -60,7 +60,7 @@ def _product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
         # Codes hold an infinity as their largest value. Its scale tells, and overflows here.
         scale = input_scale * FP8_HEADROOM / FP8_HEADROOM
         x *= scale.reshape(1) if scale.numel() == 1 else scale
-    with _without_autocast(input):
+    with without_autocast(input):
         for first, count in _pieces(out.shape[-1], input.shape[-1]):
             sums = F.linear(x, weight.decode(first, count).contiguous())
             out.narrow(-1, first, count).copy_(
@@ -83,7 +83,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def input_gradient(grad: Tensor, weight: tuple[Any, ...], width: int) -> Tensor | None:
     """It decodes the weight again in pieces, rounded to the gradient's dtype."""
     total = None
-    with _without_autocast(grad):
+    with without_autocast(grad):
         for piece in _pieces(grad.shape[-1], width):
             term = grad.narrow(-1, *piece) @ decode_weight(*weight, *piece, DTYPES[grad.dtype])
             total = term if total is None else term.float() + total

@@ -21,11 +21,11 @@ Packed = tuple[Tensor, Optional[Tensor], Optional[Tensor], int]
 DTYPES = {dtype: code for code, dtype in enumerate((None, *checks.FLOATS))}
 
 
-def packed(weight: Quantized) -> Packed:
+def packed(weight: Quantized, name: str = "weight") -> Packed:
     if not isinstance(weight, Quantized):
-        raise ValueError(f"weight must be a Quantized, not {type(weight).__name__}")
+        raise ValueError(f"{name} must be a Quantized, not {type(weight).__name__}")
     if not isinstance(weight.format, Format):
-        raise ValueError(f"weight must have a Format, not {type(weight.format).__name__}")
+        raise ValueError(f"{name} must have a Format, not {type(weight.format).__name__}")
     blocks = weight.block_scale
     if torch.compiler.is_compiling() and blocks is not None:
         blocks = blocks.view(torch.uint8)  # Inductor cannot pass e8m0 to an operator.
@@ -44,30 +44,30 @@ class Matrix(NamedTuple):
     def encoding(self) -> Encoding:
         return Encoding.unpack(None, self.bits, 1.0)
 
-    def checked_shape(self, device: torch.device) -> tuple[int, int]:
+    def checked_shape(self, device: torch.device, name: str = "weight") -> tuple[int, int]:
         scheme = self.encoding.scheme
         has_four_bits = scheme in (encoding.NVFP4_BLOCKS, encoding.MXFP4_BLOCKS)
-        checks.has_device("weight", self.data, device)
-        checks.has_dtype("weight", self.data, torch.uint8 if has_four_bits else torch.float8_e4m3fn)
+        checks.has_device(name, self.data, device)
+        checks.has_dtype(name, self.data, torch.uint8 if has_four_bits else torch.float8_e4m3fn)
         columns_in_byte = 2 if has_four_bits else 1
         if self.data.dim() != 2 or not 0 < self.data.shape[1] * columns_in_byte <= checks.MAX_WIDTH:
-            raise ValueError(f"weight must be a matrix, not have shape {list(self.data.shape)}")
+            raise ValueError(f"{name} must be a matrix, not have shape {list(self.data.shape)}")
         rows, width = self.data.shape[0], self.data.shape[1] * columns_in_byte
         if width % self.encoding.group_size != 0:
-            raise ValueError(f"weight must have whole blocks, not a width of {width}")
+            raise ValueError(f"{name} must have whole blocks, not a width of {width}")
         groups = (rows, width // self.encoding.group_size)
 
-        _is_given("weight_scale", self.scale, device, scheme <= encoding.NVFP4_BLOCKS)
+        _is_given(f"{name}_scale", self.scale, device, scheme <= encoding.NVFP4_BLOCKS)
         if self.scale is not None:
-            checks.has_dtype("weight_scale", self.scale, torch.float32)
+            checks.has_dtype(f"{name}_scale", self.scale, torch.float32)
             if scheme == encoding.FP8_GROUPS or self.scale.numel() != 1:
                 shape = groups if scheme == encoding.FP8_GROUPS else (rows, 1)
-                checks.has_shape("weight_scale", self.scale, shape)
-        _is_given("weight_block_scale", self.block_scale, device, scheme >= encoding.NVFP4_BLOCKS)
+                checks.has_shape(f"{name}_scale", self.scale, shape)
+        _is_given(f"{name}_block_scale", self.block_scale, device, scheme >= encoding.NVFP4_BLOCKS)
         if self.block_scale is not None:
-            self._check_block_dtype(self.block_scale.dtype)
+            self._check_block_dtype(name, self.block_scale.dtype)
             shape = swizzled_shape(*groups) if self.encoding.swizzled else groups
-            checks.has_shape("weight_block_scale", self.block_scale, shape)
+            checks.has_shape(f"{name}_block_scale", self.block_scale, shape)
         return rows, width
 
     def decode(self, first: int, count: int) -> Tensor:
@@ -89,11 +89,11 @@ class Matrix(NamedTuple):
             )
         return values
 
-    def _check_block_dtype(self, dtype: torch.dtype) -> None:
+    def _check_block_dtype(self, name: str, dtype: torch.dtype) -> None:
         """The binding cannot name e8m0, so both take any other byte but NVFP4's for it."""
         agrees = (dtype == torch.float8_e4m3fn) == (self._block_dtype == torch.float8_e4m3fn)
         if dtype != torch.uint8 and not (agrees and dtype.itemsize == 1):
-            raise ValueError(f"weight_block_scale must have dtype {self._block_dtype}, not {dtype}")
+            raise ValueError(f"{name}_block_scale must have dtype {self._block_dtype}, not {dtype}")
 
     @property
     def _block_dtype(self) -> torch.dtype:
