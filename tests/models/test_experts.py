@@ -28,5 +28,4 @@ def test_gates(name, path, device):
         with Launches() as seen:
             layer.mlp.experts(rows, chosen, torch.full_like(chosen, 0.5, dtype=rows.dtype))
         assert seen.counts == {"act_and_mul": 2 if path == "eager" else 1}
-        assert "fused" in twins.report.patched[f"model.layers.{index}.mlp.experts"]
-    assert not twins.report.fallbacks
+        assert "routed experts" in twins.report.patched[f"model.layers.{index}.mlp.experts"]

@@ -55,6 +55,9 @@ def test_it_costs_what_rounding_by_hand_does(name, fp8, device):
     actual = tiny.run(model)[0]
     assert report.quantized and model.dtype == dtype and actual.dtype == stock.dtype
     round_by_hand(by_hand, report.quantized)
+    for experts in report.experts:
+        for weight in by_hand.get_submodule(experts).parameters():
+            weight.copy_(rounded(weight))
     # The codes differ wherever bf16 has moved a value, so only the errors' sizes can be compared.
     # Independent errors add as squares, and two draws of them differ by less than a half.
     errors = relative_error(tiny.run(by_hand)[0], exact), relative_error(stock, exact)

@@ -49,8 +49,9 @@ def test_the_report():
     saved = sum((each.in_features - 4) * each.out_features for each in layers)
     assert (report.bytes_before, report.bytes_after) == (before, before - saved)
     assert "model.norm" in report.patch.patched
-    assert str(report).splitlines()[:2] == [
+    assert str(report).splitlines()[:3] == [
         "normkern quantised 14 layers and skipped 2: 0.7 MiB of weights became 0.4 MiB",
+        "18.4% of the weights are still in 16 bits or more",
         "changed   14  model.layers.*.self_attn.q_proj, ...  FP8(), with quantised inputs",
     ]
     assert str(report.patch) in str(report)

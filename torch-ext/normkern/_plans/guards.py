@@ -128,7 +128,10 @@ def _stands_for(names: Namespace, standin: StandIn, module: str) -> Iterator[str
         yield f"isinstance({local} := {_attribute(names, module, name)}, {names.name(Tensor)})"
         yield f"{local}.shape == {shape}"
     for name, expected in standin.read_values.items():
-        yield _is(names, _attribute(names, module, name), expected)
+        if expected is ABSENT:
+            yield f"{names.name(attribute)}({module}, {name!r}) is {names.name(ABSENT, 'ABSENT')}"
+        else:
+            yield _is(names, _attribute(names, module, name), expected)
     yield from _unchanged(names, standin.dependencies)
     for name, of_child in standin.read_children.items():
         child = names.fresh("child")

@@ -40,6 +40,11 @@ class Dependencies:
                 return False
         return True
 
+    def literals(self) -> list[float]:
+        """The floats that are written in the code."""
+        codes = (value for _, value in self.watched if isinstance(value, CodeType))
+        return [number for code in codes for number in code.co_consts if type(number) is float]
+
     def add_attribute(self, name: str, names: Collection[str] = ()) -> None:
         """What the class has, or lacks, under `name`, for code that mentions `names`."""
         for cls in self._classes:
@@ -80,7 +85,7 @@ class Dependencies:
     def _add_namespace(self, namespace: Any, names: set[str]) -> None:
         is_torchs = is_from_torch(namespace)
         asks_for_absent = not is_torchs and not names.isdisjoint(("getattr", "hasattr"))
-        for holder in getattr(namespace, "__mro__", (namespace, None))[:-1]:
+        for holder in namespace.__mro__[:-1] if isinstance(namespace, type) else [namespace]:
             inside = vars(holder)
             for name in names if asks_for_absent else names.intersection(inside):
                 # Of torch, only the functions that are written in Python ever get replaced.

@@ -60,11 +60,15 @@ class KnownGate:
         return expected.dtype == dtype and agreement(actual, expected) >= ENOUGH
 
     def __str__(self) -> str:
-        activation, position, limit, alpha, up_offset = self._gating
-        parts = [f"fused {activation}(gate) * up", f"gate {position}"]
-        parts += [f"limit {limit:g}"] if limit is not None else []
-        parts += [f"alpha {alpha:g}"] if alpha != 1 else []
-        return ", ".join(parts + ([f"up + {up_offset:g}"] if up_offset else []))
+        return f"fused {describe(self._gating)}"
+
+
+def describe(gating: Gating) -> str:
+    activation, position, limit, alpha, up_offset = gating
+    parts = [f"{activation}(gate) * up", f"gate {position}"]
+    parts += [f"limit {limit:g}"] if limit is not None else []
+    parts += [f"alpha {alpha:g}"] if alpha != 1 else []
+    return ", ".join(parts + ([f"up + {up_offset:g}"] if up_offset else []))
 
 
 def _recognise(standin: StandIn) -> KnownGate:
@@ -79,7 +83,7 @@ def _recognise(standin: StandIn) -> KnownGate:
         ]
     if len(sandbox.limits) > 1 or limit == 0:
         raise Skip("its gate has limits that the kernels lack")
-    for gating in _candidates(standin, limit):
+    for gating in candidates(standin, limit):
         if all(
             result.is_contiguous()
             and agreement(result, formulas.act_and_mul(*formulas.split(x, gating.gate), gating))
@@ -97,9 +101,8 @@ def _sample(shape: Sequence[int], limit: float | None) -> Tensor:
     return Sampler().rows(shape[:-1], shape[-1:], (1.0, 0.1, 0.5, 1.0 if limit is None else limit))
 
 
-def _candidates(standin: StandIn, limit: float | None) -> Iterator[Gating]:
-    code = getattr(getattr(standin.cls, standin.method), "__code__", None)
-    literals = [number for number in getattr(code, "co_consts", ()) if type(number) is float]
+def candidates(standin: StandIn, limit: float | None) -> Iterator[Gating]:
+    literals = standin.dependencies.literals()
     numbers = [float(n) for n in (*standin.numbers(), *literals) if 0 < n < 4]
     offsets = dict.fromkeys([0.0, 1.0, *numbers])
     for position, activation, offset in itertools.product(GATES, ACTIVATIONS, offsets):

@@ -47,7 +47,7 @@ class Sandbox(TorchFunctionMode):
     """`row_rank` is the number of trailing dimensions that will be the same in every call."""
 
     allowed = _ALLOWED
-    leading_size = LeadingSize
+    leading_size: Callable[[int], Any] = LeadingSize
 
     def __init__(self, row_rank: int) -> None:
         super().__init__()
@@ -83,13 +83,11 @@ class Sandbox(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        is_property = func.__name__ == "__get__"
-        name = (func.__self__ if is_property else func).__name__.strip("_")  # type: ignore[attr-defined]
+        name, kwargs = name_of(func), kwargs or {}
         self.check(name, args, kwargs)
         if name in ("shape", "size"):
             return self._size(*args, **kwargs)
-        tensors = _tensors_in([*args, *kwargs.values()])
+        tensors = tensors_in([*args, *kwargs.values()])
         self._check_gradients(tensors)
         sizes = itertools.zip_longest(*(reversed(t.shape) for t in tensors), fillvalue=1)
         if name != "group_norm" and math.prod(map(max, sizes)) > _MAX_ELEMENTS:
@@ -102,7 +100,7 @@ class Sandbox(TorchFunctionMode):
     def _check_gradients(self, values: Sequence[Any]) -> None:
         custom = torch.autograd.function.BackwardCFunction
         if torch.is_grad_enabled() != self._grad_enabled or any(
-            isinstance(tensor.grad_fn, custom) for tensor in _tensors_in(values)
+            isinstance(tensor.grad_fn, custom) for tensor in tensors_in(values)
         ):
             raise Unrelated("it has its own idea of the gradient")
 
@@ -150,6 +148,11 @@ def _takes_all(item: int | slice, size: int) -> bool:
     )
 
 
-def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+def name_of(func: Any) -> str:
+    """Of a function, a method or a property that a mode is given, without its underscores."""
+    return str((func.__self__ if func.__name__ == "__get__" else func).__name__).strip("_")
+
+
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
     groups = (value if isinstance(value, (tuple, list)) else [value] for value in values)
     return [value for group in groups for value in group if isinstance(value, Tensor)]

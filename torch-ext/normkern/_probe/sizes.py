@@ -39,6 +39,22 @@ class ComparableSize(LeadingSize):
         return not self == other
 
 
+class Count(int):
+    """A leading size for code that has to give it to `arange`, which takes only an `int`."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise Unrelated("it depends on the number of tokens")
+
+
+def _staying_a_count(name: str) -> Callable[..., Any]:
+    def method(self: Count, other: Any) -> Any:
+        if isinstance(other, float):
+            self.refuse()
+        return Count(getattr(int, name)(self, other)) if isinstance(other, int) else NotImplemented
+
+    return method
+
+
 def _staying_leading(function: Callable[[int, int], int]) -> Callable[..., LeadingSize]:
     def method(self: LeadingSize, other: Any) -> LeadingSize:
         if not isinstance(other, (int, LeadingSize)):
@@ -55,3 +71,9 @@ for _name in ("add", "mul"):
 # Whatever else it lacks raises a TypeError, which also ends the probe.
 for _name in ("eq", "ne", "hash", "bool", "int", "float"):
     setattr(LeadingSize, f"__{_name}__", LeadingSize.refuse)
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Count, _method, _staying_a_count(_method))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "truediv", "rtruediv"):
+    setattr(Count, f"__{_name}__", Count.refuse)

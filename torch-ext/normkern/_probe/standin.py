@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any, Callable, NoReturn
 
 from torch import Tensor, nn
@@ -21,6 +22,13 @@ _OPAQUE: Any = object()  # In place of an attribute that a probe cannot vouch fo
 _UNKNOWN_SHAPE = (88,)
 
 
+class Holder:
+    """What `patch` binds its methods to. Each computes what the class's method of its name does."""
+
+    __slots__ = ("reference",)
+    reference: Callable[[], nn.Module | None]
+
+
 class StandIn:
     """A module's class and plain attributes, with none of its tensors or hooks.
 
@@ -30,9 +38,9 @@ class StandIn:
 
     def __init__(self, module: nn.Module, method: str = "forward") -> None:
         self.cls, self.method = type(module), method
-        attributes = {**module._modules, **module._buffers, **module._parameters, **vars(module)}
+        names = {**module._modules, **module._buffers, **module._parameters, **vars(module)}
         self.shapes = parameter_shapes(module)
-        self._plain = {name: _as_seen(value) for name, value in attributes.items()}
+        self._plain = {name: _as_seen(attribute(module, name)) for name in names}
         self._plain.pop(method, None)
         self._children = {
             name: StandIn(child)
@@ -122,6 +130,9 @@ class StandIn:
 
         # Not a subclass, which the module's own class would get to hear of.
         instance = type(self.cls.__name__, (), {"__getattribute__": read, "__setattr__": write})()
+        return self._entry(instance)
+
+    def _entry(self, instance: Any) -> Callable[..., Any]:
         return self._class_attribute(instance, self.method)
 
     def _class_attribute(self, instance: Any, name: str) -> Any:
@@ -140,10 +151,16 @@ def _as_seen(value: Any) -> Any:
 
 
 def attribute(module: nn.Module, name: str) -> Any:
-    """An instance attribute or ABSENT, in a fraction of the time that `getattr` takes."""
+    """An instance attribute or ABSENT, in a fraction of the time that `getattr` takes.
+
+    A method that `patch` has replaced counts as absent, so a probe runs the class's.
+    """
     state = module.__dict__
     if name in state:
-        return state[name]
+        value = state[name]
+        if type(value) is MethodType and isinstance(holder := value.__self__, Holder):
+            return ABSENT if value.__name__ == name and holder.reference() is module else value
+        return value
     if name in state["_parameters"]:
         return state["_parameters"][name]
     return state["_buffers"].get(name, state["_modules"].get(name, ABSENT))

@@ -35,8 +35,10 @@ class Verdicts(Generic[Finding]):
     # Of one class. Beyond it, an attribute that changes at every step would be probed at each.
     _MOST_WHILE_RUNNING = 32
 
-    def __init__(self, probe: Callable[[StandIn], Finding]) -> None:
-        self._probe = probe
+    def __init__(
+        self, probe: Callable[[StandIn], Finding], standin: type[StandIn] = StandIn
+    ) -> None:
+        self._probe, self._standin = probe, standin
         self._known: WeakValueDictionary[tuple[int, str], _OfOneClass] = WeakValueDictionary()
         self._lasting: list[_OfOneClass] = []
 
@@ -54,7 +56,7 @@ class Verdicts(Generic[Finding]):
                 return verdict
         if while_running and len(known) >= self._MOST_WHILE_RUNNING:
             return Verdict(known[0].standin, Skip("its attributes keep changing"))
-        standin = StandIn(module, method)
+        standin = self._standin(module, method)
         verdict = Verdict(standin, isolated(self._probe, standin))
         standin.settle(among=known)
         if not known and _is_importable(type(module)):

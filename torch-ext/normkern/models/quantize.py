@@ -6,17 +6,20 @@ soon as it is encoded, and that cannot be undone. Every step that can fail there
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .. import patching
 from .._dispatch.checks import FLOATS
+from .._probe.experts import KnownExperts
 from ..formats import Format
 from ..patching.modules import named_modules, skipped_names
 from ..quantization import trial
+from ..quantization.experts import QuantizedExperts, weights_of
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
 from . import rescaling, siblings
@@ -35,18 +38,18 @@ def quantize_model(
     weight_only: bool | None = None,
     head: Format | None = None,
 ) -> QuantizationReport:
-    """Runs the Linear layers of the model's blocks in `format`, and patches the rest, in place.
+    """Runs the Linear layers and the experts of the model's blocks in `format`, in place.
 
-    `model` and `skip` are as in `patch`, but what is skipped is still patched. `weight_only` is as
-    in `QuantizedLinear`, and `head` is a format for the output head. Unlike `patch`, this changes
-    the model's weights and its answers. The model gets its own copy of its config, which says that
-    it is quantised.
+    It also patches the model. `model` and `skip` are as in `patch`, but what is skipped is still
+    patched. `weight_only` is as in `QuantizedLinear`, though stacked experts are always so, and
+    `head` is a format for the output head. Unlike `patch`, this changes the model's weights and its
+    answers. The model gets its own copy of its config, which says that it is quantised.
     """
     modules = named_modules(model)
     skipped, heads = skipped_names(modules, skip), output_heads(modules)
     blocks = {name: each for name, each in modules.items() if name not in heads}
     recipe = _recipe(blocks.values(), format, weight_only, "format")
-    chosen, left = select(modules, recipe, skipped)
+    chosen, experts, left = select(modules, recipe, skipped)
     recipes = {layer: recipe for name, layer in chosen.items() if name not in heads}
     if head is not None:
         for name, layer in _checked_heads(heads, skipped).items():
@@ -54,11 +57,14 @@ def quantize_model(
             left.pop(name, None)
 
     bytes_before = _bytes(modules.values())
-    patched = _convert(model, list(modules.values()), recipes)
+    of_experts = recipe_for(format, weight_only=True)
+    mixtures = {modules[name]: (known, of_experts) for name, known in experts.items() if known}
+    patched = _convert(model, list(modules.values()), recipes, mixtures)
     of_heads = {n: describe(x.recipe.name, x.weight_only) for n, x in chosen.items() if n in heads}
-    sizes = bytes_before, _bytes(modules.values())
+    counts = {name: len(modules[name].get_buffer("down_codes")) for name in experts}
+    sizes = bytes_before, _bytes(modules.values()), _unquantized_share(modules.values())
     return QuantizationReport(
-        recipe.name, recipe.weight_only, list(chosen), of_heads, left, *sizes, patched
+        recipe.name, recipe.weight_only, list(chosen), counts, of_heads, left, *sizes, patched
     )
 
 
@@ -67,13 +73,16 @@ def _recipe(
 ) -> Recipe:
     """Without `weight_only`, the choice of an earlier call stands."""
     name, modules = recipe_for(format, weight_only, argument).name, list(modules)
-    for layer in (each for each in modules if isinstance(each, QuantizedLinear)):
+    for layer in (
+        each for each in modules if isinstance(each, (QuantizedLinear, QuantizedExperts))
+    ):
         if layer.recipe.name != name:
             raise ValueError(
                 f"{'model' if argument == 'format' else argument} is already in "
                 f"{layer.recipe.name}. Load its 16-bit weights again to quantise it to {name}."
             )
-        weight_only = layer.weight_only if weight_only is None else weight_only
+        if weight_only is None and isinstance(layer, QuantizedLinear):
+            weight_only = layer.weight_only
     weights = (each.weight for each in modules if isinstance(each, QuantizedLinear))
     others = (weight for each in modules for weight in each.parameters(recurse=False))
     places = {(each.device, each.dtype) for each in (*weights, *others) if each.dtype in FLOATS}
@@ -99,12 +108,20 @@ def _recipe_of_head(layer: nn.Linear, format: Format, weight_only: bool | None) 
     return recipe
 
 
-def _convert(model: Any, modules: list[nn.Module], recipes: dict[Any, Recipe]) -> patching.Report:
+def _convert(
+    model: Any,
+    modules: list[nn.Module],
+    recipes: dict[Any, Recipe],
+    mixtures: dict[Any, tuple[KnownExperts, Recipe]],
+) -> patching.Report:
     """However this ends, each layer has its 16-bit weight or its codes, and the model works."""
     new = {x: recipe for x, recipe in recipes.items() if not isinstance(x, QuantizedLinear)}
-    _rehearse(new)
+    stacks = {each: weights_of(each, known.layout) for each, (known, _) in mixtures.items()}
+    _rehearse((recipe, matrix_of(layer)) for layer, recipe in new.items())
+    _rehearse((mixtures[x][1], stack[0]) for x in stacks for stack in stacks[x].values())
     scales = siblings.global_scales(modules, new)
-    size = sum(layer.weight.nbytes for layer in new if not layer.weight.is_meta)
+    order: list[Any] = [each for each in modules if each in new or each in mixtures]
+    size = sum(w.nbytes for each in order for w in each.parameters(False) if not w.is_meta)
     matrices = {layer: matrix_of(layer) for layer in new}
     unfinished = {module: _Original(module) for module in modules}
     try:
@@ -113,16 +130,21 @@ def _convert(model: Any, modules: list[nn.Module], recipes: dict[Any, Recipe]) -
                 QuantizedLinear.take_over(layer, matrices[layer], recipe)
             elif layer.recipe != recipe:
                 layer.change_recipe(recipe)
+        for module, (known, recipe) in mixtures.items():
+            QuantizedExperts.take_over(module, known, recipe)
         mark_configs(modules)
         siblings.keep_joins_quantized(modules)
         rescaling.keep_out_of_graphs(modules)
         patched = patching.patch(model)
-        unfinished = {layer: unfinished[layer] for layer in new}
-        for done, (layer, recipe) in enumerate(new.items(), 1):
-            layer.hold(recipe.encode_weight(matrices.pop(layer), scales.get(layer)))
+        unfinished = {layer: unfinished[layer] for layer in order}
+        for done, layer in enumerate(order, 1):
+            if layer in new:
+                layer.hold(new[layer].encode_weight(matrices.pop(layer), scales.get(layer)))
+            else:
+                layer.hold(stacks.pop(layer))
             del unfinished[layer]
             if size >= _PROGRESS_FROM_BYTES:
-                line = f"\rnormkern: quantised {done} of {len(new)} layers"
+                line = f"\rnormkern: quantised {done} of {len(order)} layers"
                 print(line, end="" if unfinished else "\n", file=sys.stderr, flush=True)
     except BaseException:
         while unfinished:
@@ -149,11 +171,22 @@ def _restore(originals: dict[nn.Module, _Original]) -> None:
         del originals[module]
 
 
-def _rehearse(recipes: dict[Any, Recipe]) -> None:
+def _rehearse(weights: Iterable[tuple[Recipe, Tensor]]) -> None:
     """Encodes one weight of each kind and discards it, to meet any error or lack of memory now."""
-    weights = ((recipe, matrix_of(layer)) for layer, recipe in recipes.items())
     for recipe, weight in {(r, w.device, w.dtype, w.shape): (r, w) for r, w in weights}.values():
         recipe.encode_weight(weight)
+
+
+def _unquantized_share(modules: Iterable[nn.Module]) -> float:
+    quantized, parameters = 0, set[Tensor]()
+    for module in modules:
+        parameters.update(module.parameters(recurse=False))
+        if isinstance(module, QuantizedLinear):
+            quantized += module.in_features * module.out_features
+        elif isinstance(module, QuantizedExperts):
+            quantized += sum(map(math.prod, module.shapes.values()))
+    wide = sum(each.numel() for each in parameters if each.element_size() > 1)
+    return wide / max(1, quantized + sum(each.numel() for each in parameters))
 
 
 def _bytes(modules: Iterable[nn.Module]) -> int:

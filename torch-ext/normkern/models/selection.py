@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._probe.experts import KnownExperts, could_be_experts
 from ..patching.modules import lineage
+from ..quantization.experts import QuantizedExperts
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe
+from . import experts
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _IS_HEAD = "it is an output head"
@@ -40,6 +43,7 @@ _CONDITIONING = _part_of_name(
 
 class LayerChoice(NamedTuple):
     chosen: dict[str, Any]
+    experts: dict[str, KnownExperts | None]  # None for those that are quantised already.
     left: dict[str, str]
 
 
@@ -47,9 +51,20 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
     """`modules` holds every module of the model by its name."""
     distinct = set(modules.values())
     owners = Counter(id(weight) for each in distinct for weight in each.parameters(recurse=False))
-    choice, heads = LayerChoice({}, {}), output_heads(modules)
+    choice, heads = LayerChoice({}, {}, {}), output_heads(modules)
     for name, module in modules.items():
-        if not (isinstance(module, nn.Linear) or _is_conv1d(module)):
+        if isinstance(module, QuantizedExperts):
+            choice.experts[name] = None
+        elif could_be_experts(module):
+            if name in skipped:
+                choice.left[name] = "it matches skip"
+            elif any(owners[id(weight)] > 1 for weight in module.parameters(recurse=False)):
+                choice.left[name] = "its weight is tied to another"
+            elif isinstance(found := experts.examine(name, module, recipe), str):
+                choice.left[name] = found
+            else:
+                choice.experts[name] = found
+        elif not (isinstance(module, nn.Linear) or _is_conv1d(module)):
             if _has_matrix(module):
                 choice.left[name] = f"{type(module).__name__} is not an nn.Linear"
         elif isinstance(module, QuantizedLinear):

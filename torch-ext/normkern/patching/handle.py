@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from .._probe.standin import Holder
+
 # The attribute that holds an object which nothing else refers to. A second reference means that
 # the module's `__dict__` has been copied, along with methods that are bound to the original.
 MARK = "_normkern_mark"
@@ -21,14 +23,14 @@ UNSHARED = sys.getrefcount(_ONE_OWNER.get(MARK))
 _CALL = nn.Module._call_impl.__code__
 
 
-class Handle:
+class Handle(Holder):
     """It does not keep its module alive.
 
     A method that is bound to the module itself would close a cycle, and `del model` would leave
     the weights on the GPU.
     """
 
-    __slots__ = ("reference", "references_searched")
+    __slots__ = ("references_searched",)
 
     def __init__(self, module: nn.Module) -> None:
         self.reference = weakref.ref(module)

@@ -10,14 +10,16 @@ from typing import Any
 from torch import nn
 
 from .._probe.channel_norms import channel_norm_of
+from .._probe.experts import could_be_experts, experts_of
 from .._probe.gates import gate_of
 from .._probe.hooks import is_scripted
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
 from .._probe.standin import parameter_shapes
+from ..quantization.experts import QuantizedExperts
 from ..quantization.linear import QuantizedLinear
 from . import payoff, slots
-from .methods import channel_norms, gates, norms
+from .methods import channel_norms, experts, gates, norms
 from .modules import named_modules, skipped_names
 from .notes import notes
 from .payoff import SizeRule
@@ -52,11 +54,13 @@ def patch(model: Any, *, skip: Iterable[str] = (), fuse_small: bool = False) -> 
         _patch_norm(entry, rms_only=False)
         if not entry.patched:
             _patch_channel_norm(entry, convolutions)
-    rewriter = Rewriter(modules[name] for name in left)
+    skipped = {modules[name] for name in left}
+    rewriter = Rewriter(skipped)
     for entry in chosen:
         if not entry.patched:
             _patch_gates(entry)
             _patch_forward(entry, rewriter)
+            _patch_experts(entry, skipped)
         if not entry.patched:  # An earlier call may have patched it, with less to skip.
             slots.remove(entry.module)
     return _report(entries)
@@ -73,7 +77,7 @@ def patch_rmsnorm(model: Any) -> Report:
 def unpatch(model: Any) -> None:
     """Gives every module its original methods back. A quantised model has no way back."""
     modules = named_modules(model).values()
-    if any(isinstance(module, QuantizedLinear) for module in modules):
+    if any(isinstance(module, (QuantizedLinear, QuantizedExperts)) for module in modules):
         raise ValueError(
             "model cannot be unpatched, since quantize_model has discarded its 16-bit weights. "
             "Load it again, or quantise a copy.deepcopy of it to keep both."
@@ -169,12 +173,30 @@ def _patch_forward(entry: _Entry, rewriter: Rewriter) -> None:
     with entry.attempt():
         rewrite = rewriter(type(entry.module).forward, entry.module)
         entry.skipped += rewrite.refusals
+        notes(entry.module).generated.pop("forward", None)  # An earlier call may have made one.
         if rewrite.function is not None:
             otherwise = payoff.of_forward(entry.module, len(rewrite.labels), rewrite.unfused)
             size = entry.size_rule(rewrite.pays_at_any_size, otherwise)
             slots.install(entry.module, "forward", rewrite.function, size)
             notes(entry.module).keep_rewrite(rewrite)
             entry.patched += [f"fused {label}" for label in rewrite.labels]
+
+
+def _patch_experts(entry: _Entry, skipped: set[nn.Module]) -> None:
+    """The calls that the op does not take go on to what has been patched so far."""
+    module = entry.module
+    if isinstance(module, QuantizedExperts) or not could_be_experts(module):
+        return
+    with entry.attempt(is_expected=True):
+        known = experts_of(module, while_running=False)
+        if isinstance(known, Skip):
+            raise Skip(f"its experts run as written, as {known}")
+        if not skipped.isdisjoint(module.children()):
+            raise Skip("its experts run as written, as its activation matches skip")
+        experts.FORWARD.install(module)
+        entry.patched = [str(known)]
+        if reason := experts.doubt(known, module):
+            entry.skipped.append(reason)
 
 
 def _is_innermost_norm_by_name(module: nn.Module) -> bool:

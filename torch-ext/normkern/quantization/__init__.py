@@ -1,8 +1,11 @@
-"""A Linear layer with a weight of 8 or 4 bits. Pickles name `linear`, `recipes` and `products`.
+"""Layers with weights of 8 or 4 bits. Pickles name `linear`, `experts`, `recipes` and `products`.
 
 linear     `QuantizedLinear`
+experts    `QuantizedExperts`
 recipes    what differs between the formats
 weight     a layer's codes and scales
+stacks     those of stacked experts
+moving     moves them, and keeps them from being cast
 search     the NVFP4 block scales with the least error
 overflow   makes an infinity show in a result
 products   the calls of PyTorch's scaled matrix product

@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
     recipe: Recipe
     weight: Weight
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         bits, rows = self.recipe.format._pack()[1], self.shape[0]

@@ -24,6 +24,7 @@ from ..quantized import Quantized
 from . import loaders, overflow, products, state, trial
 from .decoded import DecodedWeight, Source
 from .gradient import StraightThrough
+from .moving import sparing_buffers
 from .recipes import Recipe
 from .sharing import Codes, codes_of
 from .weight import Weight
@@ -266,18 +267,7 @@ class QuantizedLinear(nn.Linear):
         runs_in = target.dtype if target.dtype in FLOATS else torch.bfloat16
         trial.require(self.recipe, target.device, runs_in)
         self.dtype = target.dtype
-
-        def convert_bias_only(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in self._buffers.values()):
-                return convert(tensor)
-            # Only `.type` casts integers.
-            bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
-            converted = convert(bits)
-            if converted is bits or converted.dtype != bits.dtype:
-                return tensor.to(converted.device)
-            return converted.view(tensor.dtype)
-
-        return super()._apply(convert_bias_only, recurse)
+        return super()._apply(sparing_buffers(self, convert), recurse)
 
     def _entries(self) -> dict[str, Tensor]:
         return state.entries(self.quantized_weight, self.in_features)
@@ -295,7 +285,7 @@ class QuantizedLinear(nn.Linear):
     def _receive(self, name: str, old: Tensor, entry: Tensor) -> None:
         entry = state.without_cast(entry, old.dtype)
         if mismatch := state.mismatch({name: entry}, {name: old}):
-            raise ValueError(self._refusal("", mismatch))
+            raise ValueError(state.refusal("weight", self.recipe, mismatch))
         self._load({name: entry}, assign=True)
 
     def _load(self, entries: dict[str, Tensor], assign: bool) -> None:
@@ -306,12 +296,6 @@ class QuantizedLinear(nn.Linear):
                 self.hold(self._operand()._replace(**{field: new}))  # type: ignore[arg-type]
             else:
                 getattr(self._operand(), field).copy_(new)
-
-    def _refusal(self, prefix: str, mismatch: str) -> str:
-        return (
-            f"{prefix}weight is in {self.recipe.name}, but the state dict is not: {mismatch}. "
-            "Give quantize_model the format that was saved, or load 16-bit weights before it."
-        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for callback in state.before_saving:
@@ -335,7 +319,7 @@ class QuantizedLinear(nn.Linear):
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         bias, own = given.pop("bias", None), self._entries()
         if mismatch := state.mismatch(given, own):
-            errors.append(self._refusal(prefix, mismatch))
+            errors.append(state.refusal(f"{prefix}weight", self.recipe, mismatch))
             return
         assign = metadata.get("assign_to_params_buffers", False)
         if assign and bias is not None:

@@ -58,7 +58,7 @@ class Recipe:
         weight = weight.detach()
         if isinstance(self.format, NVFP4):
             scale = search.global_scale(weight) if global_scale is None else global_scale
-            return search.encode(weight, scale.to(weight.device, copy=True))
+            return search.encode(weight, scale.to(weight.device, copy=True), self.format.swizzled)
         rows = quantize(weight, self.format)
         return Weight.from_quantized(
             overflow.shown(self.format, rows.data, rows.scale, rows.block_scale)

@@ -40,7 +40,7 @@ def kept_if_it_fits(old: Tensor, needed: Tensor) -> Tensor:
     return torch.where((needed <= old * (448 / 256)) & (needed * 16 >= old), old, needed)
 
 
-def encode(weight: Tensor, scale: Tensor) -> Weight:
+def encode(weight: Tensor, scale: Tensor, swizzled: bool = True) -> Weight:
     """A block with a value that is not finite gets a NaN for its scale."""
     rows, width = weight.shape
     codes = weight.new_empty((rows, width // 2), dtype=torch.uint8)
@@ -55,7 +55,7 @@ def encode(weight: Tensor, scale: Tensor) -> Weight:
             is_finite = blocks.isfinite().all(1)
             to.view(-1, _BLOCK // 2).mul_(is_finite.unsqueeze(1))
             scales_to.view(-1).copy_(chosen.masked_fill_(~is_finite, _NAN_CODE))
-    return Weight(codes, scale, swizzle(block_scale))
+    return Weight(codes, scale, swizzle(block_scale) if swizzled else block_scale)
 
 
 def _pieces(weight: Tensor) -> tuple[Tensor, ...]:

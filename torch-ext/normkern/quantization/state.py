@@ -52,6 +52,13 @@ def mismatch(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> str | No
     return None
 
 
+def refusal(name: str, recipe: Recipe, mismatch: str) -> str:
+    return (
+        f"{name} is in {recipe.name}, but the state dict is not: {mismatch}. "
+        "Give quantize_model the format that was saved, or load 16-bit weights before it."
+    )
+
+
 def without_cast(entry: Tensor, dtype: torch.dtype) -> Tensor:
     """Codes of 8 bits that a loader has widened, as they were. Anything else stays as it is."""
     if entry.dtype == dtype or dtype.itemsize > 1 or not dtype.is_floating_point:

@@ -33,8 +33,9 @@ class Replacement(Generic[Finding]):
 
     verdicts: Verdicts[Finding]
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, key: str | None = None) -> None:
+        """A module's notes have its code under `key`, or else under the method's `name`."""
+        self.name, self._key = name, key or name
         self.run = self._as_function()  # One object, by which a patched module is known.
         self._known: WeakValueDictionary[int, _Known] = WeakValueDictionary()
 
@@ -46,14 +47,21 @@ class Replacement(Generic[Finding]):
         """Constants on which a plan depends, and about which the probe knows nothing."""
         return ()
 
+    def guard(self, verdict: Verdict) -> guards.Guard:
+        return guards.of_module(*verdict, self.parameters(verdict.finding))
+
+    def otherwise(self, module: nn.Module) -> slots.Method:
+        """What runs the calls that the kernels do not take."""
+        return getattr(type(module), self.name)
+
     def launch(self, found: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """`found` is the finding, its parameters and the context. `Skip` declines the call."""
         raise NotImplementedError
 
     def install(self, module: nn.Module, size: SizeRule | None = None) -> None:
         slots.install(module, self.name, self.run, size)
-        notes(module).generated.pop(self.name, None)
-        notes(module).verdicts[self.name] = self.verdicts.verdict(module, self.name)
+        notes(module).generated.pop(self._key, None)
+        notes(module).verdicts[self._key] = self.verdicts.verdict(module, self.name)
 
     def found_in(self, module: nn.Module, finding: Finding) -> tuple[Any, ...]:
         """What the guard of `finding` returns, without its tests."""
@@ -65,24 +73,24 @@ class Replacement(Generic[Finding]):
 
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             own: Notes = module.__dict__[NOTES]
-            known = own.generated.get(self.name)
+            known = own.generated.get(self._key)
             if found := (known and known.guard(module)) or self._recognise(module):
                 call = Call((found + self.context(module), args, tuple(kwargs.items())))
-                (result,) = own.generated[self.name].plans.run(module, call)
+                (result,) = own.generated[self._key].plans.run(module, call)
                 if result is not None:
                     return result
-            return getattr(type(module), self.name)(module, *args, **kwargs)
+            return self.otherwise(module)(module, *args, **kwargs)
 
         return run
 
     def _recognise(self, module: nn.Module) -> tuple[Any, ...] | None:
         own = notes(module)
-        verdict = own.verdicts[self.name] = self.verdicts.verdict(module, self.name)
+        verdict = own.verdicts[self._key] = self.verdicts.verdict(module, self.name)
         if isinstance(verdict.finding, Skip):
             note(module, verdict.finding)
             return None
         known = self._known.get(id(verdict.finding)) or _Known(self, verdict)
-        own.generated[self.name] = self._known[id(verdict.finding)] = known
+        own.generated[self._key] = self._known[id(verdict.finding)] = known
         return self.found_in(module, verdict.finding)
 
     def plan(self, recording: Recording, values: Sequence[Any]) -> Sequence[Any]:
@@ -101,8 +109,7 @@ class _Known:
     """The code that the modules with one verdict share."""
 
     def __init__(self, replacement: Replacement[Any], verdict: Verdict) -> None:
-        standin, finding = verdict
-        self.guard = guards.of_module(standin, finding, replacement.parameters(finding))
+        self.guard = replacement.guard(verdict)
         self.plans = Plans(replacement.plan)
 
     def sources(self) -> list[str]:
