@@ -33,8 +33,8 @@ class Mixture(NamedTuple):
     def rows_for(self, slots: Tensor, rows: Tensor) -> Tensor:
         return rows[slots // self.index.shape[1]]
 
-    def new_slots(self) -> Tensor:
-        return self.input.new_zeros((self.index.numel(), self.input.shape[1]), dtype=torch.float32)
+    def new_slots(self, beside: Tensor) -> Tensor:
+        return beside.new_zeros((self.index.numel(), self.input.shape[1]), dtype=torch.float32)
 
     def sum_of(self, slots: Tensor) -> Tensor:
         total = self.input.new_zeros(self.input.shape, dtype=torch.float32)
@@ -44,7 +44,7 @@ class Mixture(NamedTuple):
 
 
 def mix(mixture: Mixture) -> Tensor:
-    results = mixture.new_slots()
+    results = mixture.new_slots(mixture.input)
     for expert, slots in mixture.slots_by_expert():
         x = mixture.rows_for(slots, mixture.input)
         both = _project(
@@ -59,9 +59,12 @@ def mix(mixture: Mixture) -> Tensor:
 def gradients(grad: Tensor, mixture: Mixture, wanted: list[bool]) -> list[Tensor | None]:
     """Those of `differentiable(mixture)`. It computes the forward pass again, and so saves none."""
     gate_up, down, dtype = mixture.gate_up, mixture.down, mixture.input.dtype
-    of_slots = mixture.new_slots()
+    # Under vmap, a tensor that is made from `grad` has room for its whole batch.
+    of_slots = mixture.new_slots(grad)
     of_routing, of_first, of_first_bias, of_second, of_second_bias = (
-        tensor.new_zeros(tensor.shape) if tensor is not None and is_wanted else None
+        grad.new_zeros(tensor.shape, dtype=tensor.dtype)
+        if tensor is not None and is_wanted
+        else None
         for tensor, is_wanted in zip(differentiable(mixture)[1:], wanted[1:])
     )
     for expert, slots in mixture.slots_by_expert():
