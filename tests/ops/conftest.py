@@ -5,7 +5,7 @@ import torch
 
 from normkern._dispatch.limits import impose_limits
 from ops.support.late_copy import LATE_COPY
-from ops.support.shapes import PLANS
+from ops.support.shapes import PLANS, PLANS_WITH_GB10
 
 GIB = 2**30
 
@@ -26,11 +26,12 @@ def seed():
 
 @pytest.fixture
 def use_plan(device, suite_limits):
-    """`use_plan(name)` imposes one of `PLANS` until the test ends."""
+    """`use_plan(name)` imposes one of `PLANS_WITH_GB10` until the test ends."""
     anchor = torch.empty(1, device=device)
 
     def impose(name):
-        impose_limits(anchor, *(ours or suites for ours, suites in zip(PLANS[name], suite_limits)))
+        limits = zip(PLANS_WITH_GB10[name], suite_limits)
+        impose_limits(anchor, *(ours or suites for ours, suites in limits))
 
     yield impose
     impose_limits(anchor, *suite_limits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ops.support.tensors import FP32
 
 from .families.activation import cases as activation
+from .families.experts import cases as experts
 from .families.groupnorm import cases as groupnorm
 from .families.linear import cases as linear
 from .families.modulation import cases as modulation
@@ -21,6 +22,7 @@ FAMILIES = {
     "modulation": modulation.FAMILY,
     "groupnorm": groupnorm.FAMILY,
     "linear": linear.FAMILY,
+    "experts": experts.FAMILY,
 }
 
 

@@ -20,7 +20,7 @@ from ops.support.compare import assert_identical, named
 from ops.support.marks import each
 from ops.support.probes import OperatorCalls
 from ops.support.quantized import weight_parts
-from ops.support.tensors import BF16, FP32, map_tensors, tensors_of
+from ops.support.tensors import BF16, FP32, floats_of, map_tensors, tensors_of
 
 
 @each("case", differentiable(EACH_OPTION))
@@ -84,7 +84,7 @@ def test_checkpointing(case, reentrant, device):
 
     result = named(checkpoint(positional, *leaves.values(), use_reentrant=reentrant))
     torch.autograd.backward(list(result.values()), list(incoming.values()))
-    found = {name: leaf.grad for name, leaf in tensors_of(leaves).items()}
+    found = {name: leaf.grad for name, leaf in floats_of(leaves).items()}
     assert_identical(found, gradients(case.op, arguments, incoming))
 
 

@@ -8,7 +8,7 @@ from ops.support.compare import assert_identical, assert_same_kind, named
 from ops.support.marks import each
 from ops.support.placement import place
 from ops.support.quantized import with_options_on
-from ops.support.tensors import map_tensors, tensors_of
+from ops.support.tensors import floats_of, map_tensors, tensors_of
 from ops.support.tracing import KeywordCall, compile_whole
 
 STANCES = ["default", "fail_on_recompile"]
@@ -78,7 +78,7 @@ def test_meta_tensors_predict_the_result_the_gradients_and_their_strides(case, d
     assert_predicted(case, real, names=[])
     if case.formula:
         meta = with_options_on("meta", map_tensors(on_meta, real))
-        assert_same_kind(gradients(case.op, meta, named(case.op(**meta))), tensors_of(real))
+        assert_same_kind(gradients(case.op, meta, named(case.op(**meta))), floats_of(real))
     real = case.arguments(case.shapes.strided[-1], device)
     for name, layout in case.layouts.items():
         real["input"] = place(real["input"], layout)

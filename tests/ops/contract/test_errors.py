@@ -70,7 +70,9 @@ def spoilt(tensor, input):
         "other samples": tensor.new_ones(7, *[1] * (rank - 2), width),
         "other rows": tensor.new_ones(7, width),
         "a higher rank": tensor.new_ones(*[1] * rank, width),
-        "one more dimension": tensor.new_ones(*[1] * (rank + 1 - tensor.dim()), *tensor.shape),
+        "one more dimension": tensor.new_ones(
+            *[1] * max(rank + 1 - tensor.dim(), 1), *tensor.shape
+        ),
         "another device": tensor.to(another_device(tensor.device)),
     }
 
@@ -107,6 +109,10 @@ def test_other_tensors(case, device):
             versions = spoilt(tensor, input)
             if Promise.ONE_16_BIT_DTYPE in case.exemptions and name != "out":
                 del versions["the other 16-bit dtype"]
+            if name == "index":  # Its width is free, and the routing weights must follow it.
+                del versions["too narrow"], versions["too wide"], versions["width 1"]
+            if name in ("gate_up", "down"):  # A stack of one row is blamed on its bias.
+                del versions["a higher rank"]
             for why, bad in versions.items():
                 good.assert_refuses(name, why, **{name: bad})
         if "out" in tensors:
@@ -144,7 +150,7 @@ def test_out_may_overlap_neither_itself_nor_part_of_an_argument(case, device):
     assert_out_may_not_overlap_itself(GoodCall(case, case.shapes.routes[0], device))
     for good in good_calls(case, device):
         shape, size = good.out.shape, good.out.numel()
-        buffer = randn((8 * size,), good.out.dtype, device)
+        buffer = randn((64 * size,), good.out.dtype, device)
         first = buffer[:size].view(shape)
         for name, tensor in tensors_of(good.arguments).items():
             inside = buffer.view(tensor.dtype)[8 : 8 + tensor.numel()].view(tensor.shape)

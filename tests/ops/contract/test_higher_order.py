@@ -14,14 +14,14 @@ from ops.support.backward import (
 from ops.support.case import Promise
 from ops.support.compare import assert_accurate, assert_near, named
 from ops.support.marks import each
-from ops.support.tensors import FP32, randn, tensors_of
+from ops.support.tensors import FP32, floats_of, randn
 
 IN_FP32 = in_fp32(differentiable(EACH_KERNEL))
 
 
 def second_derivatives(function, arguments, incoming, direction):
     """The gradients of the gradients along `direction`, also with respect to `incoming`."""
-    names = list(tensors_of(arguments))
+    names = list(floats_of(arguments))
 
     def first_derivatives(**tensors):
         result = named(function(**{name: tensors[name] for name in arguments}))
@@ -39,7 +39,7 @@ def second_derivatives(function, arguments, incoming, direction):
 @each("case", having(Promise.ACCURATE_AS_EAGER, differentiable(EACH_OPTION)))
 def test_second_derivatives_are_as_accurate_as_eager(case, device):
     arguments, incoming = with_incoming(case, case.shapes.small, device)
-    problem = arguments, incoming, incoming_for(tensors_of(arguments))
+    problem = arguments, incoming, incoming_for(floats_of(arguments))
     assert_accurate(
         second_derivatives(case.op, *problem),
         second_derivatives(case.formula, *problem),
@@ -63,13 +63,13 @@ def with_vmap(outputs, inputs, batch):
 @each("case", differentiable(EACH_OPTION))
 def test_a_batch_of_gradients_equals_one_at_a_time(case, device):
     leaves = with_leaves(case.arguments(case.shapes.routes[0], device))
-    inputs, outputs = list(tensors_of(leaves).values()), list(named(case.op(**leaves)).values())
+    inputs, outputs = list(floats_of(leaves).values()), list(named(case.op(**leaves)).values())
     batch = [randn((4, *output.shape), output.dtype, device) for output in outputs]
     singly = [torch.autograd.grad(outputs, inputs, rows, True) for rows in zip(*batch)]
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (*inputs, *outputs))
     for batched in (with_is_grads_batched, with_vmap):
         together = batched(outputs, inputs, batch)
-        for name, found, rows in zip(tensors_of(leaves), together, zip(*singly)):
+        for name, found, rows in zip(floats_of(leaves), together, zip(*singly)):
             # On the GPU one side is the kernel and the other the formulas, which sum in another
             # order.
             expected, where = torch.stack(rows), f"{name}, {batched.__name__}"

@@ -190,7 +190,7 @@ def test_a_stride_between_samples_beyond_32_bits(cuda, reserve):
     # Room for two samples of fp32, or three of 16 bits.
     reserve(2**32 * FP32.itemsize)
     buffer = torch.empty(2**32 + 2**20, dtype=FP32, device=cuda)
-    for name, case in EACH_KERNEL.items():
+    for name, case in ANY_LAYOUT.items():
         for shape, stride in itertools.product(case.shapes.launches[:2], (2**32 + 8, 2**32 + 1)):
             check_far_samples(case, shape, buffer, stride, f"{name}, {shape}, stride {stride}")
 

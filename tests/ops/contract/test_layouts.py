@@ -11,7 +11,7 @@ from ops.support.case import Promise, distinct
 from ops.support.compare import assert_identical, assert_same_kind, named
 from ops.support.marks import each
 from ops.support.placement import LAYOUTS, Layout, place, place_all
-from ops.support.tensors import map_tensors, tensors_of
+from ops.support.tensors import floats_of, map_tensors, tensors_of
 
 CASES = having(Promise.SAME_BITS_IN_ANY_LAYOUT, EACH_KERNEL)
 
@@ -115,7 +115,7 @@ def test_no_rows_give_empty_results_and_zero_gradients(case, device):
         assert_same_kind(result, {n: t.new_empty(shape) for n, t in like.items()}, f"{shape}")
         if "buffer" in case.targets():
             assert case.op(**arguments, out=result) is result
-        zeros = map_tensors(torch.zeros_like, tensors_of(arguments))
+        zeros = map_tensors(torch.zeros_like, floats_of(arguments))
         for names in distinct(zeros, case.trained(arguments)):
             found = gradients(case.op, arguments, incoming_for(result), names)
             assert_identical(found, {name: zeros[name] for name in names}, f"{shape}")

@@ -11,7 +11,7 @@ from ops.support.backward import gradients, incoming_for
 from ops.support.case import distinct
 from ops.support.marks import each
 from ops.support.probes import NAMESPACE, OperatorCalls, operator_names
-from ops.support.tensors import tensors_of
+from ops.support.tensors import floats_of
 from ops.support.writes import overwrite
 
 
@@ -28,7 +28,7 @@ def record_calls(device, limits):
         for case in EACH_OP.values():
             arguments = case.arguments(case.shapes.routes[0], device)
             # The tables' gradients take another path than those of the other tensors.
-            subsets = distinct(tensors_of(arguments), ["input"]) if case.formula else []
+            subsets = distinct(floats_of(arguments), ["input"]) if case.formula else []
             call_every_form(case, arguments, subsets)
         for family in FAMILIES.values():
             if family.call_other_operators:
@@ -43,6 +43,8 @@ def checkable(argument, differentiable):
     # opcheck does arithmetic on its arguments, which float8 has none of.
     if argument.element_size() == 1:
         return torch.zeros_like(argument.view(torch.uint8))
+    if not argument.is_floating_point():
+        return argument.clone()
     # New values, because it notices a write only where the write changes something.
     return torch.rand_like(argument).requires_grad_(differentiable)
 

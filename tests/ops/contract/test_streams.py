@@ -7,19 +7,26 @@ import torch
 
 from ops.registry import EACH_KERNEL, EACH_OP, differentiable
 from ops.support.backward import both_ways, gradients, with_incoming
-from ops.support.case import distinct
+from ops.support.case import Promise, distinct
 from ops.support.compare import assert_identical, named
 from ops.support.late_copy import DELAY_CYCLES
 from ops.support.marks import each
 from ops.support.probes import capture
 from ops.support.quantized import weight_parts, with_options_on
-from ops.support.tensors import map_tensors, tensors_of
+from ops.support.tensors import floats_of, map_tensors, tensors_of
 
 
 def everything_read(arguments):
     """The tensor arguments, and the format's scale if it has one."""
     scale = getattr(arguments.get("format"), "scale", None)
     return tensors_of({**arguments, "format.scale": scale})
+
+
+def change(tensor):
+    if tensor.is_floating_point():
+        tensor.mul_(0.75).add_(0.125)
+    else:
+        tensor.copy_(tensor.flip(0, -1))
 
 
 def write_late(tensor, late_copy):
@@ -34,12 +41,12 @@ def test_a_graph_replays_with_new_values(case, cuda):
     # A capture also fails if an op waits for the GPU.
     for shape in case.shapes.launches:
         arguments = case.arguments(shape, cuda)
-        everything = tensors_of(arguments) if case.formula else []
-        for names in distinct(case.trained(arguments), everything):
+        subsets = distinct(case.trained(arguments), floats_of(arguments) if case.formula else [])
+        for names in [[]] if Promise.CAPTURED_BACKWARD in case.exemptions else subsets:
             run = functools.partial(both_ways, case.op, arguments, names)
             graph, captured = capture(run)
             for tensor in everything_read(arguments).values():
-                tensor.mul_(0.75).add_(0.125)
+                change(tensor)
             graph.replay()
             assert_identical(captured, run(), f"{shape}, gradients of {names}")
 

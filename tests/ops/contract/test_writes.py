@@ -29,7 +29,7 @@ from ops.support.placement import (
     place_all,
 )
 from ops.support.probes import allocated_bytes
-from ops.support.tensors import map_tensors, tensors_of
+from ops.support.tensors import floats_of, map_tensors, tensors_of
 from ops.support.writes import overwrite, placed_calls, replaced_by, writes_of
 
 CASES = differentiable(EACH_KERNEL)
@@ -98,7 +98,7 @@ def test_writing_forms_have_the_same_gradients(write, device):
 
     arguments = case.arguments(case.shapes.small, device)
     expected = case.op(**arguments)
-    incoming, frozen_input = incoming_for(expected), list(tensors_of(arguments))[1:]
+    incoming, frozen_input = incoming_for(expected), list(floats_of(arguments))[1:]
     for names in filter(None, distinct(*case.subsets(arguments), frozen_input)):
         assert_identical(writing(**with_leaves(arguments, names)), expected, str(names))
         reached = reached_from(names, incoming)

@@ -18,7 +18,7 @@ ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, appr
 
 def in_fp64(arguments):
     return {
-        name: value.double() if isinstance(value, torch.Tensor) else value
+        name: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
         for name, value in arguments.items()
         if name != "out_dtype"
     }

@@ -7,12 +7,12 @@ import torch
 from ops.reference.formulas import in_fp64
 
 from .compare import assert_accurate, assert_near, named
-from .tensors import randn, tensors_of
+from .tensors import floats_of, randn
 
 
 def with_leaves(arguments, names=None):
-    """The arguments, with those in `names` (by default every tensor) requiring a gradient."""
-    names = tensors_of(arguments) if names is None else names
+    """The arguments, with those in `names` (by default all floats) requiring a gradient."""
+    names = floats_of(arguments) if names is None else names
     return {**arguments, **{name: arguments[name].detach().requires_grad_() for name in names}}
 
 
@@ -23,7 +23,7 @@ def incoming_for(result):
 
 def gradients(function, arguments, incoming, names=None, **options):
     """The gradient of each argument, for a loss on the results that `incoming` names."""
-    names = list(tensors_of(arguments) if names is None else names)
+    names = list(floats_of(arguments) if names is None else names)
     arguments = with_leaves(arguments, names)
     result = named(function(**arguments))
     found = torch.autograd.grad(
@@ -55,7 +55,7 @@ def both_ways(function, arguments, names=None, incoming=None):
 def training_step(function, arguments, incoming=None):
     """The result and every gradient, from one forward pass. `incoming` defaults to the result."""
     leaves = with_leaves(arguments)
-    out, tensors = function(**leaves), tensors_of(leaves)
+    out, tensors = function(**leaves), floats_of(leaves)
     incoming = out.detach() if incoming is None else incoming
     found = torch.autograd.grad(out, list(tensors.values()), incoming)
     return {"out": out.detach(), **dict(zip(tensors, found))}

@@ -12,7 +12,7 @@ import torch
 
 from .placement import LAYOUTS
 from .shapes import Shapes
-from .tensors import tensors_of
+from .tensors import floats_of, tensors_of
 
 
 class Promise(enum.Flag):
@@ -24,6 +24,7 @@ class Promise(enum.Flag):
     SAME_STRIDES_IN_ANY_LAYOUT = enum.auto()
     ONE_LAUNCH = enum.auto()
     ONE_BACKWARD_LAUNCH = enum.auto()  # When no parameter needs a gradient.
+    CAPTURED_BACKWARD = enum.auto()  # The backward pass never waits for the GPU either.
     RESULT_BY_SAMPLE = enum.auto()  # Each tensor of the result can be sliced like the input.
     SAVES_ONLY_ARGUMENTS = enum.auto()
     SYMBOLIC_TRACE = enum.auto()
@@ -76,12 +77,12 @@ class OpCase(abc.ABC):
 
     def trained(self, arguments):
         """The arguments that need a gradient in a model. A rotation's tables do not."""
-        names = tensors_of(arguments) if self.formula else ()
+        names = floats_of(arguments) if self.formula else ()
         return [name for name in names if name not in ("cos", "sin")]
 
     def subsets(self, arguments):
         """Which arguments need a gradient decides which kernels run."""
-        names = list(tensors_of(arguments))
+        names = list(floats_of(arguments))
         return distinct(names, self.trained(arguments), *([name] for name in names))
 
 

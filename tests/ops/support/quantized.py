@@ -26,10 +26,11 @@ def quantized_on(device, quantized):
 
 
 def weight_parts(arguments):
-    """The bits of a quantised weight's tensors, by name."""
-    weight = arguments.get("weight")
-    parts = named(weight) if isinstance(weight, nk.Quantized) else {}
-    return {f"weight.{name}": bits(part) for name, part in parts.items()}
+    """The bits of the quantised weights' tensors, by name."""
+    weights = _quantized_weights(arguments).items()
+    return {
+        f"{key}.{name}": bits(t) for key, weight in weights for name, t in named(weight).items()
+    }
 
 
 def with_options_on(device, arguments):
@@ -37,6 +38,11 @@ def with_options_on(device, arguments):
     moved = dict(arguments)
     if "format" in arguments:
         moved["format"] = format_on(device, arguments["format"])
-    if weight_parts(arguments):
-        moved["weight"] = quantized_on(device, arguments["weight"])
+    for name, weight in _quantized_weights(arguments).items():
+        moved[name] = quantized_on(device, weight)
     return moved
+
+
+def _quantized_weights(arguments):
+    names = ("weight", "gate_up", "down")
+    return {n: arguments[n] for n in names if isinstance(arguments.get(n), nk.Quantized)}

@@ -23,6 +23,8 @@ PLANS = {
     "few-rows plan": (100_000, 0, False),
     "plan without clusters": (1, 1, False),
 }
+# For the ops that take another path there. `--gb10` imposes it on every test.
+PLANS_WITH_GB10 = {**PLANS, "GB10's plan": (48, 1, True)}
 
 
 def shape_for(width):

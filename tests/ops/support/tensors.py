@@ -21,5 +21,10 @@ def tensors_of(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+def floats_of(arguments):
+    """The tensors that can have a gradient, which an index cannot."""
+    return {name: t for name, t in tensors_of(arguments).items() if t.is_floating_point()}
+
+
 def map_tensors(function, arguments):
     return {**arguments, **{name: function(t) for name, t in tensors_of(arguments).items()}}

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .backward import gradients, incoming_for
 from .compare import assert_identical, named
-from .tensors import map_tensors, tensors_of
+from .tensors import floats_of, map_tensors, tensors_of
 
 
 def compile_whole(function, backend="aot_eager", **options):
@@ -100,7 +100,7 @@ def assert_trace_has_eager_gradients(trace, op, arguments):
     tensors = map_tensors(lambda tensor: tensor.detach().flip(-1), tensors)
     incoming = incoming_for(block(*tensors.values()))
     expected = gradients(by_name(block), tensors, incoming)
-    assert expected.keys() == tensors.keys()
+    assert expected.keys() == floats_of(tensors).keys()
     assert_identical(gradients(by_name(traced), tensors, incoming), expected)
 
 
