@@ -25,7 +25,7 @@ from normkern.ops.norm import gradients
 from normkern.ops.rope import fused
 from normkern.ops.rope.options import Rotation
 
-from .products import launch_product
+from .products import launch_experts, launch_product
 
 PARAMETERS = ("weight", "bias", "input_scale", "scale", "shift")
 TABLES = ("cos", "sin")
@@ -43,6 +43,8 @@ def empty_buffer(size, dtype, device):
 
 def launch(call, device, make_buffer=random_buffer):
     """Returns the tensors that the call wrote."""
+    if call.op == "routed_experts":
+        return launch_experts(call, device, make_buffer, empty_buffer)
     if "weight_rows" in call.options:
         return launch_product(call, device, make_buffer, empty_buffer)
 

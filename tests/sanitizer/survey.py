@@ -94,6 +94,9 @@ def _traits(call, launched):
     if "weight_rows" in call.options:
         yield from _traits_of_product(call, launched)
         return
+    if call.op == "routed_experts":
+        yield from _traits_of_experts(call, launched)
+        return
     (threads, rows_per_block, _), blocks = launched["block"], launched["grid"][0]
     team = sum(threads > limit for limit in (31, 32, 256))  # Lanes, a warp, warps, many warps.
     groups = -(-call.rows // rows_per_block)
@@ -118,6 +121,15 @@ def _traits_of_product(call, launched):
     yield "format and edges", call.format, call.offset > 0, call.width % 32
     yield "several steps", call.width > 128, call.width > 4096
     yield "dtypes", *call.dtypes.values()
+
+
+def _traits_of_experts(call, launched):
+    yield "threads", *launched["block"]
+    yield "format and edges", call.format, call.offset > 0, call.width % 32
+    yield "several steps", call.width > 64, call.width > 1024
+    yield "several tiles of tokens", call.rows > 8, call.rows > 128
+    yield "dtypes", *call.dtypes.values()
+    yield "gate", call.options["gate"]
 
 
 def _plain_name(name):

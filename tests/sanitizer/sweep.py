@@ -8,6 +8,7 @@ import random
 from typing import NamedTuple
 
 import torch
+from ops.families.experts.mixtures import ALL_KINDS, PLAIN
 from ops.families.linear.paths import MANY_TOKENS
 from ops.families.rope.cases import PAIRINGS
 from ops.support.formats import ALL_FORMATS, widths_for
@@ -24,9 +25,14 @@ MAX_COLUMN_CHANNELS = 4096
 PRODUCT_WIDTHS = (32, 416, 4256)
 # The weight's rows end inside a tile, and one multiprocessor counts these as few and as many.
 TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (37, 77), (MANY_TOKENS + 1, 141))
+# H and I of three experts. The first pair is less than a tile, and the last is no whole vectors.
+EXPERT_WIDTHS = ((32, 32), (288, 160), (1056, 32), (40, 24), (29, 13))
+# Its tokens and their slots: few, more than a tile for an expert, sorted, and several tiles.
+TOKENS_AND_SLOTS = ((1, 2), (6, 4), (9, 3), (230, 3))
 PLAN_NAMES = [name for name in PLANS if name != "default plan"]
 # The first of these words that an op's name contains tells its family.
 FAMILY_BY_WORD = (
+    ("experts", "experts"),
     ("linear", "linear"),
     ("decode_weight", "linear"),
     ("rope", "rope"),
@@ -202,6 +208,29 @@ def _product_calls():
             yield Call("decode_weight", {"input": dtype}, *rest)
 
 
+def _expert_calls():
+    choose = random.Random(0).choice
+    kinds = [*PLAIN, *(kind for kind in ALL_KINDS if kind in ALL_FORMATS)]
+    for kind, dtype, widths, (tokens, top), plan, gate in itertools.product(
+        kinds,
+        DTYPES.values(),
+        EXPERT_WIDTHS,
+        TOKENS_AND_SLOTS,
+        (*PLAN_NAMES[:2], "GB10's plan"),
+        ("first", "even"),
+    ):
+        if kind not in PLAIN:
+            widths = [widths_for(ALL_FORMATS[kind], [width])[0] for width in widths]
+        dtypes = {
+            "input": dtype,
+            "index": choose([torch.int32, torch.int64]),
+            "routing_weights": choose([dtype, FP32]),
+            **choose([{}, {"bias": dtype}, {"bias": FP32}]),
+        }
+        options, offset = {"stack": (3, widths[1]), "top": top, "gate": gate}, choose([0] * 7 + [1])
+        yield Call("routed_experts", dtypes, options, kind, tokens, widths[0], offset, plan)
+
+
 def family_of(call):
     """The table in build.toml that has the call's kernels."""
     suffix = "_quant" if call.op.endswith("_quant") else ""
@@ -236,6 +265,6 @@ def sweep(family=None):
         elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
         calls.append(Call(op, dtypes, options, format, _rows(width, plan), width, offset, plan))
-    calls += [*_image_calls(), *_product_calls()]
+    calls += [*_image_calls(), *_product_calls(), *_expert_calls()]
     chosen = [call for call in calls if family in (None, family_of(call))]
     return sorted(chosen, key=lambda call: call.rows * call.width)

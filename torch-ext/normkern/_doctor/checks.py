@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from ..ops import activation, groupnorm, layernorm, linear, modulation, rmsnorm, rope
+from ..ops import activation, experts, groupnorm, layernorm, linear, modulation, rmsnorm, rope
 from ..ops.linear.operators import decode_weight
 from ..ops.linear.weights import DTYPES, packed
 from ..ops.modulation.fused import modulated_norm
@@ -26,6 +26,7 @@ _LARGEST_BLOCK = 128
 _HEAD_WIDTH = 128
 _FIELDS = ("data", "scale", "block_scale")
 _WEIGHT_ROWS = 40  # More than a tile, and few enough for the CPU.
+_EXPERTS, _SLOTS = 3, 2
 _EVERY_GATE_OPTION: dict[str, Any] = {
     "gate": "even",
     "limit": 1.5,
@@ -118,9 +119,44 @@ def _check_quantized_linear(inputs: Inputs) -> None:
         require_identical(f"decoded {name}", decoded, on_cpu.dequantize(x.dtype))
 
 
-def _moved(quantized: Quantized, device: torch.device) -> Quantized:
-    parts = {field: getattr(quantized, field) for field in _FIELDS}
-    return replace(quantized, **{f: t.to(device) for f, t in parts.items() if t is not None})
+def _check_routed_experts(inputs: Inputs) -> None:
+    """It takes only the first columns, for the CPU's sake, but an odd width stays odd."""
+    x = inputs.x[:, : _LARGEST_BLOCK + inputs.x.shape[1] % _LARGEST_BLOCK]
+    (tokens, width), generator = x.shape, torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (values / shape[-1] ** 0.5).to(x.dtype)
+
+    # One index in four names no expert.
+    index = torch.randint(_EXPERTS + 1, (tokens, _SLOTS), generator=generator, device="cpu")
+    routing = index, normal(tokens, _SLOTS)
+    plain = normal(_EXPERTS, 2 * _LARGEST_BLOCK, width), normal(_EXPERTS, width, _LARGEST_BLOCK)
+    biases = {"gate_up_bias": normal(*plain[0].shape[:2]), "down_bias": normal(_EXPERTS, width)}
+    kinds: dict[str, list[Any]] = {
+        "plain weights": list(plain),
+        "transposed weights": [stack.mT.contiguous().mT for stack in plain],
+    }
+    for name, format in _formats(plain[0]).items():
+        format = replace(format, pad_rows_to=1) if isinstance(format, FP8) else format
+        kinds[name] = [quantizing.quantize(stack, format) for stack in plain]
+
+    def run(stacks: list[Any], is_gpt_oss: bool, device: torch.device) -> Tensor:
+        options: dict[str, Any] = {name: bias.to(device) for name, bias in biases.items()}
+        options = options | _EVERY_GATE_OPTION if is_gpt_oss else {}
+        arguments = (_moved(each, device) for each in (x, *routing, *stacks))
+        return experts.routed_experts(*arguments, **options)
+
+    for number, (name, stacks) in enumerate(kinds.items()):
+        actual, expected = (run(stacks, number % 2 == 1, d) for d in (x.device, index.device))
+        require_close(f"the mixture with {name}", actual, expected)
+
+
+def _moved(operand: Any, device: torch.device) -> Any:
+    if isinstance(operand, Tensor):
+        return operand.to(device)
+    parts = {field: getattr(operand, field) for field in _FIELDS}
+    return replace(operand, **{f: t.to(device) for f, t in parts.items() if t is not None})
 
 
 def _on_columns(norm: Callable[[Tensor], Tensor]) -> Check:
@@ -253,4 +289,5 @@ CHECKS: dict[str, Check] = {
     ),
     "silu_and_mul_quant": _check_silu_and_mul_quant,
     "quantized_linear": _check_quantized_linear,
+    "routed_experts": _check_routed_experts,
 }
