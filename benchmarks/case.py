@@ -14,7 +14,8 @@ from benchmarks.accuracy import ELEMENT_LIMIT, Accuracy, compare, sample_rows
 from benchmarks.inputs import Draw
 
 PEERS_OF_PRODUCTS = ("scaled_mm", "tinygemm", "humming", "gemlite")
-PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger", *PEERS_OF_PRODUCTS)
+STOCK_EXPERTS = ("batched_mm", "grouped_mm")  # The two fast paths of transformers.
+PEERS = ("pytorch", "compile", "flashinfer", "quack", "liger", *PEERS_OF_PRODUCTS, *STOCK_EXPERTS)
 IMPLEMENTATIONS = ("normkern", "copy", "unfused", "eager", *PEERS)
 EPS = 1e-6
 
@@ -126,6 +127,10 @@ class Case(ABC):
             return not self.host_time
         return hasattr(self, implementation)
 
+    def waits_for_gpu(self, implementation: str) -> bool:
+        """Such a call cannot be captured, so the profiler adds up its kernels' times instead."""
+        return False
+
     def bind(self, implementation: str, inputs: tuple[Tensor, ...]) -> Call:
         call: Call = getattr(self, implementation)(*inputs)
         return call
@@ -168,6 +173,10 @@ def widen(tensor: Tensor) -> Tensor:
 
 @cache
 def _compiled(case: Case) -> Callable[..., Any]:
+    return compile_whole(case.formula)
+
+
+def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
     # Imported late: they take seconds, which a run without this peer should not pay.
     from torch._dynamo import config as dynamo_config
     from torch._functorch import config as autograd_config
@@ -179,4 +188,4 @@ def _compiled(case: Case) -> Callable[..., Any]:
     autograd_config.donated_buffer = False
     # The workers already fill the cores, and a pool of compilers would disturb the host timings.
     inductor_config.compile_threads = 1
-    return torch.compile(case.formula, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False)

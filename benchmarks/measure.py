@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks.accuracy import Accuracy
 from benchmarks.case import Call, Case
 from benchmarks.inputs import Draw
-from benchmarks.timing import capture, gpu_microseconds, host_microseconds
+from benchmarks.timing import capture, gpu_microseconds, host_microseconds, kernel_microseconds
 
 # The driver's copy, and a kernel that reads and writes every word. The faster one is the limit.
 COPIES: tuple[Callable[[Tensor], Tensor], ...] = (torch.clone, torch.bitwise_not)
@@ -46,6 +46,8 @@ def check(job: Job, device: str) -> Checked:
     torch.cuda.empty_cache()
     inputs = case.inputs(draw)
     checker, call = case.checker(inputs), case.bind(job.implementation, inputs)
+    if case.waits_for_gpu(job.implementation):
+        return Checked(checker(call()), allocated)
     graph, result = capture(call)
     graph.replay()
     return Checked(checker(result), allocated)
@@ -59,6 +61,8 @@ def microseconds(job: Job, device: str) -> float:
             return host_microseconds(make_call(), torch.cpu.synchronize)
         if case.host_time:
             return host_microseconds(make_call(), torch.cuda.synchronize)
+        if case.waits_for_gpu(job.implementation):
+            return kernel_microseconds(make_call())
         return gpu_microseconds(make_call, case.bytes_moved)
 
     if job.implementation == "copy":

@@ -12,6 +12,7 @@ from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
 from benchmarks.ops.channels import ChannelRMSNorm, GroupNorm, MovedRMSNorm
+from benchmarks.ops.experts import GPT_OSS, QWEN3, Experts, Model
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
@@ -26,6 +27,8 @@ LARGE_BYTES = 512 * 2**20
 
 # The hidden and MLP widths of the quantising suites.
 HIDDEN, MLP = 7168, 14336
+
+PREFILL = 8192  # The tokens on which a whole block of experts is timed.
 
 FP8_STATIC = Format("fp8", static=True)
 FP8_ROW = Format("fp8")
@@ -110,6 +113,14 @@ def products(
         for n, k in weights
         for format in formats
         for rows in counts
+    ]
+
+
+def mixtures(model: Model, in_4_bits: Format) -> list[Case]:
+    return [
+        Experts((tokens, model.hidden), model=model, format=format, block=tokens == PREFILL)
+        for tokens in (1, 16, 256, PREFILL)
+        for format in (None, FP8_ROW, in_4_bits)
     ]
 
 
@@ -255,5 +266,14 @@ SUITES: dict[str, list[Case]] = {
         *products(LARGE_WEIGHTS[1:], (2048,)),
         *products(LARGE_WEIGHTS[:1], (1, 16), (Format("mxfp8"), Format("mxfp4"))),
         *(Linear((rows, 14336), k=4096, format=FP8_ROW, fp8_input=True) for rows in (1, 16)),
+    ],
+    "experts": [
+        *mixtures(QWEN3, NVFP4_WEIGHT),
+        *mixtures(GPT_OSS, Format("mxfp4", swizzled=True)),
+        # These come last, since their peer needs the profiler, which slows later launches.
+        *(
+            Experts((PREFILL, model.hidden), dtype=torch.float16, model=model, block=True)
+            for model in (QWEN3, GPT_OSS)
+        ),
     ],
 }

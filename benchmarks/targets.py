@@ -2,12 +2,16 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from benchmarks.case import Case
+import torch
+
+from benchmarks.case import STOCK_EXPERTS, Case
 from benchmarks.ops.activation import Activation
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
+from benchmarks.ops.experts import Experts
 from benchmarks.ops.gated import Gated
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import AddLayerNorm, LayerNorm
@@ -50,7 +54,7 @@ class Target:
     style: str = ".3f"
     mean: bool = False
     at_most: bool = False
-    baseline: Case | None = None  # has the peers, for a case that lacks them
+    baseline: Callable[[Any], Case] | None = None  # gives the case with the peers that one lacks
 
     @property
     def needs(self) -> str:
@@ -71,9 +75,10 @@ class Target:
         if broken := [label for label in ran if cells[label].time("normkern") is None]:
             return ["-", "MISSED", gpus, f"no right result in {len(broken)}, first {broken[0]}"]
         figures = {
-            label: figure
-            for label in ran
-            if (figure := self.figure(self._with_peers(cells[label], cells))) is not None
+            case.label: figure
+            for case in self.cases
+            if case.label in ran
+            and (figure := self.figure(self._with_peers(case, cells))) is not None
         }
         if not figures:
             return ["-", "not run", "", ""]
@@ -88,8 +93,9 @@ class Target:
             verdict += f" ({len(figures)} of {len(labels)} run)"
         return [f"{measured:{self.style}}", verdict, gpus, remark]
 
-    def _with_peers(self, cell: Cell, cells: dict[str, Cell]) -> Cell:
-        baseline = cells.get(self.baseline.label) if self.baseline else None
+    def _with_peers(self, case: Case, cells: dict[str, Cell]) -> Cell:
+        cell = cells[case.label]
+        baseline = cells.get(self.baseline(case).label) if self.baseline else None
         if baseline is None or baseline.machine != cell.machine:
             return cell
         return Cell(baseline.results | cell.results, cell.machine)
@@ -149,7 +155,60 @@ def _of_products() -> tuple[Target, ...]:
     )
 
 
-def _host_time(name: str, most: float, kind: type[Case], baseline: Case | None = None) -> Target:
+def _of_experts() -> tuple[Target, ...]:
+    def target(
+        name: str, least: float, peers: tuple[str, ...], selects: Callable[[Experts], bool]
+    ) -> Target:
+        cases: list[Case] = [c for c in SUITES["experts"] if isinstance(c, Experts) and selects(c)]
+        return Target(
+            name,
+            cases,
+            lambda cell: cell.speedup(*peers),
+            least,
+            ".2f",
+            baseline=lambda case: replace(case, format=None),
+        )
+
+    def bits(case: Experts) -> int:
+        return case.format.bits if case.format else 16
+
+    return (
+        target(
+            "Experts of one token in bf16, vs transformers",
+            2.5,
+            STOCK_EXPERTS,
+            lambda case: case.rows == 1 and bits(case) == 16,
+        ),
+        target(
+            "Experts of one token in 4 bits, vs transformers",
+            4.0,
+            STOCK_EXPERTS,
+            lambda case: case.rows == 1 and bits(case) == 4,
+        ),
+        target(
+            "MoE block in bf16, vs compile",
+            WITHIN_3_PERCENT,
+            ("compile",),
+            lambda case: case.offers("compile"),
+        ),
+        target(
+            "MoE block in fp16, vs transformers",
+            1.5,
+            STOCK_EXPERTS,
+            lambda case: case.dtype == torch.float16,
+        ),
+        target(
+            "Quantised MoE block, vs transformers in bf16",
+            1.0,
+            STOCK_EXPERTS,
+            lambda case: case.block and bits(case) < 16,
+        ),
+    )
+
+
+def _host_time(
+    name: str, most: float, kind: type[Case], baseline: Callable[[Case], Case] | None = None
+) -> Target:
     cases = [case for case in SUITES["host"] if type(case) is kind]
     name = f"Host time {name}, times F.rms_norm's"
     return Target(name, cases, _times_pytorchs, most, ".2f", at_most=True, baseline=baseline)
@@ -212,7 +271,7 @@ TARGETS = (
     _host_time("of rmsnorm", 1.0, RMSNorm),
     _host_time("with a gradient", 2.0, WithGradient),
     _host_time("with the backward pass", 1.5, WithBackward),
-    _host_time("of rmsnorm_quant", 1.5, RMSNormQuant, baseline=HOST_RMSNORM),
+    _host_time("of rmsnorm_quant", 1.5, RMSNormQuant, baseline=lambda _: HOST_RMSNORM),
     _of_copy("activations", 0.95, lambda case: isinstance(case, Activation)),
     _of_copy("FP8 outputs", 0.95, lambda case: _writes_bits(case, 8)),
     _of_copy(
@@ -240,9 +299,10 @@ TARGETS = (
     _of_copy("backward passes", 0.92, lambda case: isinstance(case, Backward)),
     *(target for name in OP_SUITES for target in _of_op(name)),
     *_of_products(),
+    *_of_experts(),
     Target(
         "Every GPU cell, vs best peer (or 0.1 µs)",
-        [case for case in CASES if not case.host_time and not isinstance(case, Linear)],
+        [case for case in CASES if not case.host_time and not isinstance(case, Linear | Experts)],
         _against_best_peer_but_for_noise,
         WITHIN_3_PERCENT,
     ),

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.case import Call
 
@@ -18,6 +19,9 @@ L2_MULTIPLE = 4
 
 MILLISECONDS_PER_TIMING = 15.0
 FEWEST_REPLAYS, MOST_REPLAYS = 3, 25
+
+# The profiler drops what seems to lie outside its window, and the GPU's clock is not the host's.
+PROFILER_MARGIN_SECONDS = 0.05
 
 # A batch is too short to fill the launch queue, so the host never waits for the GPU within one.
 HOST_BATCHES, HOST_CALLS_PER_BATCH = 25, 100
@@ -71,6 +75,20 @@ def gpu_microseconds(make_call: Callable[[], Call], bytes_moved: int, effort: fl
         max(int(effort * MILLISECONDS_PER_TIMING / estimate), FEWEST_REPLAYS), MOST_REPLAYS
     )
     return statistics.median(_replay_milliseconds(graph, replays)) * 1e3 / (sets * rounds)
+
+
+def kernel_microseconds(call: Call) -> float:
+    """The mean time of a call's kernels and copies, without the gaps in which the GPU is idle."""
+    call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        time.sleep(PROFILER_MARGIN_SECONDS)
+        for _ in range(FEWEST_REPLAYS):
+            call()
+        torch.cuda.synchronize()
+        time.sleep(PROFILER_MARGIN_SECONDS)
+    on_gpu = (event for event in profiler.events() if event.device_type.name == "CUDA")
+    return float(sum(event.time_range.elapsed_us() for event in on_gpu)) / FEWEST_REPLAYS
 
 
 def host_microseconds(call: Call, wait_for_device: Callable[[], None]) -> float:

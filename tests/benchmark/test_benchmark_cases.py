@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from benchmarks import measure
-from benchmarks.case import as_tuple
+from benchmarks.case import STOCK_EXPERTS, as_tuple
 from benchmarks.formats import Packed
 from benchmarks.inputs import Draw
 from benchmarks.ops import backward
 from benchmarks.ops.add_rmsnorm import AddRMSNorm
 from benchmarks.ops.backward import Backward
 from benchmarks.ops.channels import GroupNorm, OverChannels
+from benchmarks.ops.experts import Experts
 from benchmarks.ops.host import WithBackward, WithGradient
 from benchmarks.ops.layernorm import LayerNorm
 from benchmarks.ops.linear import TINYGEMM_GROUP, InOwnFormat, Linear, to_int4
@@ -35,6 +36,9 @@ def shrunk(case):
         return replace(case, shape=(2, 96, 6, 16))
     if isinstance(case, Linear):
         return replace(case, shape=(5, 128), k=256)
+    if isinstance(case, Experts):
+        model = case.model._replace(hidden=128, inner=128, experts=12)
+        return replace(case, shape=(min(case.rows, 5), 128), model=model)
     leading = (3, 4) if len(case.shape) == 3 else (5,)
     return replace(case, shape=(*leading, 256 + case.width % 2), host_time=False)
 
@@ -66,7 +70,9 @@ def test_no_two_cells_share_a_name():
 
 @each_case
 def test_right_results_pass(case):
-    for implementation in filter(case.offers, ("normkern", "unfused", "eager", "pytorch")):
+    for implementation in filter(
+        case.offers, ("normkern", "unfused", "eager", "pytorch", *STOCK_EXPERTS)
+    ):
         accuracy = measure.check(measure.Job("", case, implementation), "cpu").accuracy
         assert accuracy.ok, (implementation, accuracy.error)
 
@@ -83,6 +89,15 @@ def test_byte_count_is_each_input_and_output_once(case):
         rows = (x.data, x.scale) if case.fp8_input else (x,)
         scale = None if case.format.static else weight.scale
         inputs = (*rows, weight.data, weight.block_scale, scale)
+    if isinstance(case, Experts):
+        # Eight slots or four, which five tokens spread over all twelve experts or ten.
+        hit = {8: (8, 12), 4: (4, 10)}[case.model.top][case.rows > 1]
+        (x, gate_up, down, *biases), result = inputs, as_tuple(result)[0]
+        inputs = [x, *(bias[:hit] for bias in biases)]
+        for stack in (case.quantized(gate_up[:hit]), case.quantized(down[:hit])):
+            is_row_scaled = case.format and case.format.per_row
+            inputs += [stack.data, getattr(stack, "block_scale", None)]
+            inputs += [stack.scale] if is_row_scaled else []
     tensors = [tensor for tensor in (*inputs, *as_tuple(result)) if tensor is not None]
     expected = sum(tensor.nbytes for tensor in tensors)
     if isinstance(case, Backward) and isinstance(case.forward, AddRMSNorm):
@@ -140,6 +155,19 @@ def test_only_a_peers_product_may_have_the_error_of_another_format(format):
     assert not checker(InOwnFormat(result.product.roll(1, -1))).ok
 
 
+@pytest.mark.parametrize(
+    "case",
+    [case for case in SMALL_CASES if isinstance(case, Experts) and case.block],
+    ids=lambda case: case.label,
+)
+def test_a_token_with_another_expert_is_not_ok(case):
+    x, *weights = inputs = case.inputs(Draw("cpu"))
+    checker, chosen = case.checker(inputs), case.routing(x)[0][-1, -1]
+    swapped = [weight.clone() for weight in weights]
+    swapped[1][chosen] = weights[1][chosen - 1]
+    assert not checker(case.bind("normkern", (x, *swapped))()).ok
+
+
 def test_tinygemms_codes_and_scales_are_as_pytorch_reads_them():
     case = Linear((5, 128), k=256, format=FORMATS[0])
     x, matrix = inputs = case.inputs(Draw("cpu"))
@@ -151,7 +179,7 @@ def test_tinygemms_codes_and_scales_are_as_pytorch_reads_them():
 
 def test_every_weight_of_a_product_has_left_the_cache_before_its_next_turn():
     l2_bytes = 50 * 2**20
-    for case in SUITES["linear"]:
+    for case in (*SUITES["linear"], *SUITES["experts"]):
         assert plan_rotation(case.bytes_moved, l2_bytes)[0] * case.bytes_moved >= 4 * l2_bytes
 
 

@@ -121,6 +121,19 @@ def test_products_have_targets_by_their_rows_and_bits(tmp_path, line):
     assert line("Every GPU cell").endswith("not run")
 
 
+def test_quantised_experts_are_held_against_the_stock_ones_in_bf16(tmp_path, line):
+    stock = {"normkern": 10.0, "batched_mm": 30.0, "grouped_mm": 14.0, "compile": 9.9}
+    write(
+        tmp_path, "experts", [{"normkern": 3.0} if c.format else stock for c in SUITES["experts"]]
+    )
+    assert "2.50 1.40 MISSED" in line("Experts of one token in bf16")
+    assert "4.00 4.67 met" in line("Experts of one token in 4 bits")
+    assert "0.97 0.99 met" in line("MoE block in bf16")
+    assert "1.50 1.40 MISSED" in line("MoE block in fp16")
+    assert "1.00 4.67 met" in line("Quantised MoE block")
+    assert line("Every GPU cell").endswith("not run")
+
+
 def test_a_figure_without_a_target_is_still_reported(tmp_path, line):
     write(tmp_path, "norms", [{"normkern": 10.0, "copy": 5.0}] * len(SUITES["norms"]))
     assert "- 50.0% no target" in line("Large LayerNorm into per-row NVFP4")
