@@ -33,6 +33,9 @@ def names_for(code, device):
         "heads": (ROWS, 4, 64),
         "per_head_weight": (4, 64),
         "linear_weight": (128, WIDTH),
+        "router_logits": (ROWS, 4),
+        "gate_up": (4, 64, WIDTH),
+        "down": (4, WIDTH, 32),
     }
     names = {
         name: torch.randn(shape, dtype=torch.bfloat16, device=device)
