@@ -68,7 +68,7 @@ class Twins:
             self.tiny.to_bf16(self.patched)
             theirs = self._stock_step()
             assert_as_accurate(self._step(self.patched), theirs, exact)
-            self._check_roundings()
+            self.check_roundings()
 
     @torch.no_grad()
     def check_kernels_run(self, unsuited="", unreached=""):
@@ -114,7 +114,7 @@ class Twins:
             pytest.skip(f"the stock model fails on this GPU: {error!r}")
 
     @torch.no_grad()
-    def _check_roundings(self):
+    def check_roundings(self):
         """For some inputs, the two 16-bit models must agree bit for bit.
 
         Another order of a sum flips about one rounding in 100,000, which then spreads through the

@@ -1,5 +1,6 @@
 """The formats of `quantize_model`, and what a layer must compute, from their definitions."""
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,34 @@ def stored_weight(state, format):
     """Reads a layer's state dict as the manual describes it, in fp64."""
     tensors = (state.get(name) for name in ("weight", "weight_scale", "weight_block_scale"))
     return values(nk.Quantized(format, *tensors))
+
+
+def stored_stack(state, projection, format):
+    """Reads one projection of a module of experts as the manual describes it, in fp64."""
+    data, scale, blocks = (
+        state.get(f"{projection}_{name}") for name in ("codes", "scale", "block_scale")
+    )
+    if isinstance(format, (nk.FP8, nk.MXFP8)):
+        data = data.view(torch.float8_e4m3fn)
+    if blocks is not None:
+        blocks = blocks.view(torch.float8_e4m3fn if format == nk.NVFP4() else torch.float8_e8m0fnu)
+    return values(nk.Quantized(format, data, scale, blocks))
+
+
+@torch.no_grad()
+def decoded_twin(stock, quantized, report, format):
+    """A copy of the stock model, with the values that the quantised one has stored."""
+    twin = copy.deepcopy(stock)
+    for name in report.quantized:
+        state = quantized.get_submodule(name).state_dict()
+        twin.get_submodule(name).weight.copy_(stored_weight(state, format))
+    for name in report.experts:
+        state, experts = quantized.get_submodule(name).state_dict(), twin.get_submodule(name)
+        for projection in ("gate_up", "down"):
+            stack = stored_stack(state, projection, format)
+            is_transposed = getattr(experts, "is_transposed", False)
+            getattr(experts, f"{projection}_proj").copy_(stack.mT if is_transposed else stack)
+    return twin
 
 
 def exact_result(layer, x, format):

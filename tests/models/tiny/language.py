@@ -37,8 +37,11 @@ ROLES = {
 
 def build(name, **changes):
     """The `Tiny` of a model class. `changes` go to its configuration."""
-    cls = getattr(transformers, name)
-    config = shrunk(cls.config_class(), **ROLES.get(name, {}) | changes)
+    return of_class(getattr(transformers, name), **changes)
+
+
+def of_class(cls, **changes):
+    config = shrunk(cls.config_class(), **ROLES.get(cls.__name__, {}) | changes)
     accepted = inspect.signature(cls.forward).parameters
 
     def inputs(dtype):
