@@ -251,9 +251,15 @@ def test_experts_of_one_rank_ignore_those_of_the_others():
 
 def test_a_skipped_activation_is_called():
     stock = experts_of("qwen3_moe")
-    patched = copy.deepcopy(stock)
+    _, patched, _ = twins(stock)
     assert "matches skip" in nk.patch(patched, skip=["act_fn"]).skipped[""]
-    check(stock, patched, routed(), runs_op=False)
+    assert not check(stock, patched, routed(), runs_op=False)
+
+
+def test_float64():
+    stock, patched, report = twins(experts_of("qwen3_moe", "batched_mm", dtype=torch.float64))
+    assert "float64" in report.skipped[""]
+    check(stock, patched, routed(dtype=torch.float64), runs_op=False)
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -188,13 +188,12 @@ def test_a_write_quantises_the_experts_that_it_changes(format, device):
     before = copy.deepcopy(module.state_dict())
     for each in (module, twin):
         each.down_proj[2].neg_()
-        each.gate_up_proj.data = each.gate_up_proj * 2
+        each.gate_up_proj.data = each.gate_up_proj / 2
     for name in before:
         if name.startswith("down"):
             assert torch.equal(module.state_dict()[name][:2], before[name][:2])
     inputs = routed(device=device, dtype=F32)
-    # NVFP4 may choose other scales for the same values, and the others have the same codes.
-    assert relative_error(module(*inputs), twin(*inputs)) < (0.2 if format == nk.NVFP4() else 1e-5)
+    assert relative_error(module(*inputs), twin(*inputs)) < 1e-5
     with pytest.raises(ValueError, match=r"shape \[4, 256, 128\]"):
         module.down_proj = twin.down_proj.mT
 

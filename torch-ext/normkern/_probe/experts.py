@@ -27,6 +27,7 @@ from .verdicts import Verdicts
 
 _WIDTH, _INNER_WIDTH = 96, 32
 _TOKENS = 48
+_MOST_EXPERTS = 4096  # The samples hold 36 KiB for each.
 # One flipped rounding in a gate moves many of a token's results, so this is less than for a norm.
 # Another order of roundings reproduces three quarters of them at most.
 _ENOUGH = 0.9
@@ -190,7 +191,10 @@ experts_of = Verdicts(_recognise, ExpertsStandIn)
 
 
 def _with_layout(standin: ExpertsStandIn, layout: Layout) -> KnownExperts:
-    sandbox, slots = RoutingSandbox(standin.shapes[layout.down][0]), _usual_slots(standin, layout)
+    experts = standin.shapes[layout.down][0]
+    if not 0 < experts <= _MOST_EXPERTS:
+        raise Skip(f"it does not have between 1 and {_MOST_EXPERTS} experts")
+    sandbox, slots = RoutingSandbox(experts), _usual_slots(standin, layout)
     (first,) = _samples(standin, layout, None, slots, ["single"])
     standin.run(sandbox, first.tensors, *first.inputs)
     limit = max(sandbox.limits, default=None)

@@ -38,7 +38,7 @@ class _ClampingSandbox(SlicingSandbox):
 
 class KnownGate:
     def __init__(self, standin: StandIn, gating: Gating) -> None:
-        self._standin, self._gating = standin, gating
+        self.standin, self._gating = standin, gating
         self.packed = gating.pack()
         self._agrees: dict[tuple[Any, ...], bool] = {}
 
@@ -55,7 +55,7 @@ class KnownGate:
         row = _SHAPES[0][-1:]
         x = _sample((*leading_sizes(rank - 1, row), *row), self._gating.limit).to(device, dtype)
         with autocast_to(device, autocast):
-            expected = self._standin.run_in_both_modes(_ClampingSandbox(), {}, x)
+            expected = self.standin.run_in_both_modes(_ClampingSandbox(), {}, x)
         actual = operators.act_and_mul(x, None, *self.packed)
         return expected.dtype == dtype and agreement(actual, expected) >= ENOUGH
 

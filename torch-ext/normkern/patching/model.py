@@ -15,7 +15,7 @@ from .._probe.gates import gate_of
 from .._probe.hooks import is_scripted
 from .._probe.isolation import Skip, Unrelated
 from .._probe.norms import could_be_norm, norm_of
-from .._probe.standin import parameter_shapes
+from .._probe.standin import StandIn, parameter_shapes
 from ..quantization.experts import QuantizedExperts
 from ..quantization.linear import QuantizedLinear
 from . import payoff, slots
@@ -58,7 +58,7 @@ def patch(model: Any, *, skip: Iterable[str] = (), fuse_small: bool = False) -> 
     rewriter = Rewriter(skipped)
     for entry in chosen:
         if not entry.patched:
-            _patch_gates(entry)
+            _patch_gates(entry, skipped)
             _patch_forward(entry, rewriter)
             _patch_experts(entry, skipped)
         if not entry.patched:  # An earlier call may have patched it, with less to skip.
@@ -158,13 +158,15 @@ def _patch_channel_norm(entry: _Entry, convolutions: Mapping[str, nn.Module]) ->
             entry.patched.append(str(norm.formula))
 
 
-def _patch_gates(entry: _Entry) -> None:
+def _patch_gates(entry: _Entry, skipped: set[nn.Module]) -> None:
     for name in gates.candidates(type(entry.module)):
         with entry.attempt():
             gate = gate_of(entry.module, name, while_running=False)
             if isinstance(gate, Skip):
                 refusal = Skip if gates.GATE_NAME.search(name) else Unrelated
                 raise refusal(f"{name} runs as written, as {gate}")
+            if _calls_any(entry.module, gate.standin, skipped):
+                raise Skip(f"{name} runs as written, as its activation matches skip")
             gates.replacement(name).install(entry.module)
             entry.patched.append(str(gate))
 
@@ -191,12 +193,16 @@ def _patch_experts(entry: _Entry, skipped: set[nn.Module]) -> None:
         known = experts_of(module, while_running=False)
         if isinstance(known, Skip):
             raise Skip(f"its experts run as written, as {known}")
-        if not skipped.isdisjoint(module.children()):
+        if _calls_any(module, known.standin, skipped):
             raise Skip("its experts run as written, as its activation matches skip")
         experts.FORWARD.install(module)
         entry.patched = [str(known)]
         if reason := experts.doubt(known, module):
             entry.skipped.append(reason)
+
+
+def _calls_any(module: nn.Module, standin: StandIn, skipped: set[nn.Module]) -> bool:
+    return any(module._modules[name] in skipped for name in standin.read_children)
 
 
 def _is_innermost_norm_by_name(module: nn.Module) -> bool:

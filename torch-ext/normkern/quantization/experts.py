@@ -157,7 +157,14 @@ class QuantizedExperts(nn.Module):
         if not isinstance(values, Tensor) or values.shape != shape or values.dtype not in FLOATS:
             raise ValueError(f"{projection} must be a tensor of floats with shape {list(shape)}")
         values = values.decoded() if isinstance(values, DecodedWeight) else values
-        self.hold({projection: self._as_given(values)})
+        values, old = self._as_given(values.detach()), self._stack(projection)
+        if values.device == old.codes.device:
+            with torch.inference_mode(False):  # Earlier reads of the weight keep the old values.
+                stack = Weight._make(x if x is None else x.clone() for x in old)
+            StackSource(self.recipe, stack, self.shapes[projection]).overwrite(values)
+            self._buffers.update(zip(_BUFFERS[projection], stack))
+        else:
+            self.hold({projection: values})
         return self._source(projection)
 
     def __getattr__(self, name: str) -> Any:

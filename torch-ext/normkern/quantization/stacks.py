@@ -62,7 +62,8 @@ def adopt(recipe: Recipe, given: Quantized, shape: Sequence[int]) -> Weight:
 
 
 def _empty(recipe: Recipe, shape: Sequence[int], device: torch.device) -> Weight:
-    outline = _encode_one(recipe, torch.empty(tuple(shape[1:]), dtype=torch.float32, device="meta"))
+    matrix = torch.empty(tuple(shape[1:]), dtype=torch.float32, device="meta")
+    outline = _as_bytes(recipe.encode_weight(matrix))
     with torch.inference_mode(False):  # Its tensors could not be saved for a backward pass.
         return Weight._make(
             x if x is None else x.new_empty((*shape[:2], x.shape[-1]), device=device)
@@ -71,13 +72,16 @@ def _empty(recipe: Recipe, shape: Sequence[int], device: torch.device) -> Weight
 
 
 def fill(recipe: Recipe, stack: Weight, expert: int, matrix: Tensor) -> None:
-    for whole, part in zip(stack, _encode_one(recipe, matrix.to(stack.codes.device))):
+    _write(stack, expert, recipe.encode_weight(matrix.to(stack.codes.device).contiguous()))
+
+
+def _write(stack: Weight, expert: int, weight: Weight) -> None:
+    for whole, part in zip(stack, _as_bytes(weight)):
         if whole is not None and part is not None:
             whole[expert].copy_(part)
 
 
-def _encode_one(recipe: Recipe, matrix: Tensor) -> Weight:
-    weight = recipe.encode_weight(matrix.contiguous())
+def _as_bytes(weight: Weight) -> Weight:
     return weight._replace(codes=weight.codes.view(torch.uint8))
 
 
@@ -90,9 +94,13 @@ class StackSource(Source):
     def overwrite(self, values: Tensor) -> None:
         """An expert whose values are as they were keeps its codes."""
         for expert, matrix in enumerate([] if values.is_meta else values):
-            old = self._as_matrix(slice(expert, expert + 1)).decode(values.dtype)
-            if not torch.equal(old, matrix):
-                fill(self.recipe, self.weight, expert, matrix)
+            old = self._as_matrix(slice(expert, expert + 1))
+            if not torch.equal(old.decode(values.dtype), matrix):
+                scale = None if old.weight.scale is None else old.weight.scale.amax().view(1)
+                new = self.recipe.encode_changed(
+                    matrix.contiguous(), old.weight._replace(scale=scale)
+                )
+                _write(self.weight, expert, new)
 
     def _as_matrix(self, experts: slice) -> Source:
         stack = typed(self.recipe, self.weight)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._dispatch.checks import FLOATS
 from ..._plans import guards
 from ..._probe.experts import KnownExperts, experts_of, in_order
 from ..._probe.isolation import Skip, autocast_dtype, needs_gradient
-from ..._probe.samples import is_addressable
+from ..._probe.samples import is_addressable, is_row_major
 from ..._probe.verdicts import Verdict
 from .. import slots
 from ..notes import notes
@@ -52,6 +53,8 @@ class _ExpertsForward(Replacement[KnownExperts]):
             raise Skip("its inputs or weights are not plain tensors on the CPU or a GPU")
         if needs_gradient(*inputs, *tensors):
             raise Skip("experts that need a gradient run as written")
+        if x.dtype not in FLOATS or not is_row_major(x):
+            raise Skip("the kernels do not take its input's dtype or layout")
         autocast = autocast_dtype(x.device)
         if {autocast or x.dtype, *(t.dtype for t in tensors if t is not None)} != {x.dtype}:
             raise Skip("its weights, or autocast, have another dtype than its input")
@@ -69,6 +72,8 @@ FORWARD = _ExpertsForward("forward", key="experts")
 def doubt(known: KnownExperts, module: nn.Module) -> str | None:
     """Why its calls are likely to run as written, as long as its dtype and its config stay."""
     dtype = getattr(module, known.layout.down).dtype
+    if dtype not in FLOATS:
+        return f"the kernels do not take weights in {dtype}"
     agrees = known.agrees(torch.device("cpu"), None, dtype, dtype, known.usual_slots)
     return None if agrees else _reason(known)
 
