@@ -5,6 +5,7 @@ from __future__ import annotations
 from ops.support.tensors import FP32
 
 from .families.activation import cases as activation
+from .families.cache import cases as cache
 from .families.experts import cases as experts
 from .families.groupnorm import cases as groupnorm
 from .families.linear import cases as linear
@@ -21,6 +22,7 @@ FAMILIES = {
     "rope": rope.FAMILY,
     "modulation": modulation.FAMILY,
     "groupnorm": groupnorm.FAMILY,
+    "cache": cache.FAMILY,
     "linear": linear.FAMILY,
     "experts": experts.FAMILY,
 }

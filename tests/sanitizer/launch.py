@@ -17,6 +17,7 @@ from normkern._dispatch.limits import impose_limits
 from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
 from normkern.ops.activation.options import Gating
+from normkern.ops.cache import write_cache
 from normkern.ops.groupnorm import groups
 from normkern.ops.groupnorm.options import SILU
 from normkern.ops.modulation import gradients as modulation
@@ -58,6 +59,8 @@ def launch(call, device, make_buffer=random_buffer):
     impose_limits(inputs["input"], *PLANS[call.plan])
     if "layout" in call.options:
         outputs = _over_channels(call, inputs, tensor("out", empty_buffer), make_buffer)
+    elif call.op == "write_cache":
+        outputs = _write_cache(inputs["input"], *(tensor("out", empty_buffer) for _ in "kv"))
     elif "rope" in call.op:
         outputs = _rotate(call, inputs, tensor("out", empty_buffer))
     elif call.op == "modulated_norm":
@@ -151,6 +154,13 @@ def _over_channels(call, inputs, out, make_buffer):
         return groups.groupnorm(*arguments)
     moments = make_buffer(len(x) * count * 2, FP32, x.device).view(len(x), count, 2)
     return groups.backward(grad, moments, *arguments, True, True, True)
+
+
+def _write_cache(rows, keys, values):
+    """The caches have one slot, so all of them is written."""
+    token, keys, values = (each[None, :, None] for each in (rows, keys, values))
+    write_cache(keys, values, token, token, torch.tensor([5]).to(rows.device), 2)
+    return keys, values
 
 
 def _rotate(call, inputs, out):

@@ -35,6 +35,7 @@ FAMILY_BY_WORD = (
     ("experts", "experts"),
     ("linear", "linear"),
     ("decode_weight", "linear"),
+    ("cache", "cache"),
     ("rope", "rope"),
     ("groupnorm", "groupnorm"),
     ("channel", "groupnorm"),
@@ -231,6 +232,11 @@ def _expert_calls():
         yield Call("routed_experts", dtypes, options, kind, tokens, widths[0], offset, plan)
 
 
+def _cache_calls():
+    for dtype, width, offset in itertools.product(DTYPES.values(), (8, 13, 264), (0, 1)):
+        yield Call("write_cache", {"input": dtype}, {}, None, 3, width, offset, PLAN_NAMES[0])
+
+
 def family_of(call):
     """The table in build.toml that has the call's kernels."""
     suffix = "_quant" if call.op.endswith("_quant") else ""
@@ -265,6 +271,6 @@ def sweep(family=None):
         elif "weight" in dtypes and "grad" not in dtypes:
             options = {**options, "rounding": choose(["once", "stepwise"])}
         calls.append(Call(op, dtypes, options, format, _rows(width, plan), width, offset, plan))
-    calls += [*_image_calls(), *_product_calls(), *_expert_calls()]
+    calls += [*_cache_calls(), *_image_calls(), *_product_calls(), *_expert_calls()]
     chosen = [call for call in calls if family in (None, family_of(call))]
     return sorted(chosen, key=lambda call: call.rows * call.width)

@@ -38,7 +38,7 @@ def record_calls(device, limits):
 
 
 def checkable(argument, differentiable):
-    if not isinstance(argument, torch.Tensor):
+    if not isinstance(argument, torch.Tensor) or argument.dtype == torch.int64:
         return argument
     # opcheck does arithmetic on its arguments, which float8 has none of.
     if argument.element_size() == 1:
@@ -50,7 +50,9 @@ def checkable(argument, differentiable):
 
 
 def opcheck(operator, arguments):
-    trains = not re.search(r"_out|_backward|quant(?!ized_linear)|limits|decode", operator.name())
+    trains = not re.search(
+        r"_out|_backward|quant(?!ized_linear)|limits|cache|decode", operator.name()
+    )
     torch.library.opcheck(operator, tuple(checkable(argument, trains) for argument in arguments))
 
 
