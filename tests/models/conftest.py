@@ -1,13 +1,36 @@
+from collections import defaultdict
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # So that its failed assertions show their values, as a test's own do.
-pytest.register_assert_rewrite(f"{__package__}.parity")
+pytest.register_assert_rewrite(f"{__package__}.parity", f"{__package__}.replay.calls")
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Adds up the fused blocks from the tests' reports, which xdist's workers send too."""
+    """From the tests' reports, which xdist's workers send too."""
+    summarize_fused_blocks(terminalreporter)
+    summarize_replays(terminalreporter)
+
+
+def summarize_replays(terminalreporter):
+    """With `-v`, it also gives the reason for each model that runs eagerly."""
+    reasons = defaultdict(dict)
+    for report in terminalreporter.getreports("passed"):
+        if outcome := dict(report.user_properties).get("replay"):
+            device, name, reason = outcome
+            reasons[device][name] = reason
+    for device, models in reasons.items():
+        eager = {name: reason for name, reason in sorted(models.items()) if reason}
+        replayed = len(models) - len(eager)
+        terminalreporter.line(f"cudagraph on {device}: {replayed} of {len(models)} models replay")
+        if terminalreporter.verbosity > 0:
+            for name, reason in eager.items():
+                terminalreporter.line(f"  {name}: {reason}")
+
+
+def summarize_fused_blocks(terminalreporter):
     counts = {}
     for report in terminalreporter.getreports("passed"):
         if count := dict(report.user_properties).get("fused blocks"):

@@ -4,6 +4,7 @@ from . import layers
 from ._doctor import doctor
 from .formats import FP8, MXFP4, MXFP8, NVFP4
 from .models.quantize import quantize_model
+from .models.replay import cudagraph
 from .ops.activation import (
     act_and_mul,
     act_and_mul_quant,
@@ -35,6 +36,7 @@ __all__ = [
     "add_layernorm",
     "add_rmsnorm",
     "channel_rmsnorm",
+    "cudagraph",
     "doctor",
     "gated_rmsnorm",
     "gelu_and_mul",

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass as without_torch_function
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._ops import OpOverload
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
@@ -26,6 +27,7 @@ __all__ = [
     "tensor_without_storage",
     "tree_leaves",
     "tree_map_only",
+    "without_torch_function",
 ]
 
 

@@ -1,0 +1,140 @@
+"""One captured step of a model, with the tensors that it reads and writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch.private import tree_map_only
+from . import graph
+from .cache import PaddedCache
+from .obstacles import Obstacle, check_attention
+from .snapshot import Snapshot
+
+Arguments = dict[str, Any]
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_MASK = "attention_mask"
+
+
+def cache_of(arguments: Arguments) -> Any:
+    return next((arguments[name] for name in _CACHE_NAMES if name in arguments), None)
+
+
+def signature_of(arguments: Arguments) -> Arguments:
+    """What must be the same in two steps, if one graph is to serve both."""
+    return {name: _signature(value, name == _MASK) for name, value in arguments.items()}
+
+
+def _signature(value: Any, grows: bool = False) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape[:-1] if grows else value.shape, value.dtype, value.device
+    if isinstance(value, (list, tuple, dict)):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [
+            (key, _Same(item) if isinstance(item, Tensor) else _signature(item))
+            for key, item in items
+        ]
+    return value if value is None or type(value) in (bool, int, float, str) else _Same(value)
+
+
+class _Same:
+    """It compares by identity, as a graph reads the very object that it was captured with."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+class Step:
+    """`replay` leaves the call's cache as it was, until `keep` or `undo` follows."""
+
+    def __init__(self, arguments: Arguments, device: torch.device) -> None:
+        self._call_cache, self._device = cache_of(arguments), device
+        self.cache = PaddedCache(self._call_cache, device)
+        self._inputs = {
+            name: self._input_for(name, value)
+            for name, value in arguments.items()
+            if isinstance(value, Tensor)
+        }
+        self._saved_states = [torch.empty_like(state) for state in self.cache.states]
+        self._graph = graph.Graph(device)
+        self._outputs: Any = None
+
+    def _input_for(self, name: str, value: Tensor) -> Tensor:
+        if value.device != self._device:
+            raise Obstacle(f"the step's {name} is on {value.device}, and not with the model")
+        if name != _MASK:
+            return value.clone()
+        if not self.cache.layers:  # A recurrent model keeps no length, and reads the last column.
+            return value[..., -1:].clone()
+        if value.shape[1:] != (self.cache.length + 1,):
+            raise Obstacle("the attention mask does not have one column for each token")
+        return value.new_zeros(len(value), self.cache.end)
+
+    def capture(self, model: Any, arguments: Arguments) -> None:
+        if self.cache.layers:
+            check_attention(model)
+        padded = self.cache.for_model
+        caches = {name: padded for name in _CACHE_NAMES if arguments.get(name) is not None}
+
+        def run() -> Any:
+            for saved, state in zip(self._saved_states, self.cache.states):
+                saved.copy_(state)
+            return model(**{**arguments, **self._inputs, **caches})
+
+        before = Snapshot("cache", padded, self._device, watches_writes=False)
+        self._outputs = self._graph.capture(run)
+        if change := before.change():
+            raise Obstacle(f"the step keeps Python state in {change}")
+        if any(layer.writes != 1 for layer in self.cache.layers):
+            raise Obstacle("the step does not write each layer of its cache once")
+        if any("attentions" in name for name in self._outputs):
+            raise Obstacle("the attention weights that it returns grow at each step")
+
+    def check_masks(self, arguments: Arguments) -> None:
+        """A model may count on its cache to hold only what it should attend to."""
+        self.replay(arguments)
+        logits = self._outputs.logits.clone()
+        self.undo()
+        for layer in self.cache.layers:
+            layer.disturb(self.cache.length)
+        self.replay(arguments)
+        self.undo()
+        if not torch.equal(logits, self._outputs.logits):
+            raise Obstacle("the model's masks do not hide the unused slots of a cache")
+
+    def replay(self, arguments: Arguments) -> None:
+        length = self.cache.length
+        self.cache.position.fill_(length)
+        for name, tensor in self._inputs.items():
+            if name != _MASK:
+                tensor.copy_(arguments[name])
+            elif self.cache.layers:
+                tensor[:, : length + 1] = arguments[name]
+            else:
+                tensor.copy_(arguments[name][..., -1:])
+        self._graph.replay()
+
+    def undo(self) -> None:
+        for saved, state in zip(self._saved_states, self.cache.states):
+            state.copy_(saved)
+
+    def keep(self) -> Any:
+        """The step's outputs, in memory that the next replay will not overwrite."""
+        self.cache.advance()
+        fields = {
+            name: self._call_cache
+            if value is self.cache.for_model
+            else tree_map_only(Tensor, Tensor.clone, value)
+            for name, value in self._outputs.items()
+        }
+        return type(self._outputs)(**fields)
+
+    def close(self) -> None:
+        self._outputs = None
+        self._graph.close()
