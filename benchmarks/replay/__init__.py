@@ -1,0 +1,1 @@
+"""`cudagraph` on whole language models: `python -m benchmarks.replay`."""
