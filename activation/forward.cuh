@@ -64,27 +64,10 @@ struct GeneralActAndMul {
       const auto held_second = row.hold([&](Slot slot) { return second(source_of(slot, 1)); });
       store([&](Slot slot) {
         const Values a = unpack(held_first(slot)), b = unpack(held_second(slot));
-        return product(args.gating.interleaved ? separate(a, b) : GateValues{a, b});
+        return gated<T>(args.gating.interleaved ? separate(a, b) : GateValues{a, b}, args.gating,
+                        args.gate.dtype);
       });
     };
-  }
-
- private:
-  NORMKERN_DEVICE Chunk<T> product(const GateValues& given) const {
-    const Gating& gating = args.gating;
-    const DType dtype = args.gate.dtype;
-    const GateValues in = limited(given, rounded_limit<T>(gating, dtype));
-    Chunk<T> activated;
-    if (gating.alpha != 1.0f) {
-      const Values sigmoid = activate(Sigmoid{}, round_to<T>(in.gate * gating.alpha, dtype));
-      activated = pack<T>(in.gate * round_to<T>(sigmoid, dtype), dtype);
-    } else {
-      activated = pack<T>(
-          with_activation(gating.activation, [&](auto act) { return activate(act, in.gate); }),
-          dtype);
-    }
-    // Adding a negative zero changes nothing, not even the sign of a zero.
-    return activated * pack<T>(in.up + (gating.up_offset == 0 ? -0.0f : gating.up_offset), dtype);
   }
 };
 

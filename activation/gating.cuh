@@ -41,4 +41,26 @@ NORMKERN_DEVICE GateValues limited(const GateValues& in, float limit) {
           map([=](float up) { return -at_most(-at_most(up, limit), limit); }, in.up)};
 }
 
+// With every option of `Gating`. Where `T` is Any, the last rounding is left to the store.
+template <class T>
+NORMKERN_DEVICE Chunk<T> gated(const GateValues& given, const Gating& gating, DType dtype) {
+  const GateValues in = limited(given, rounded_limit<T>(gating, dtype));
+  Chunk<T> activated;
+  if (gating.alpha != 1.0f) {
+    const Values sigmoid = activate(Sigmoid{}, round_to<T>(in.gate * gating.alpha, dtype));
+    activated = pack<T>(in.gate * round_to<T>(sigmoid, dtype), dtype);
+  } else {
+    activated = pack<T>(
+        with_activation(gating.activation, [&](auto act) { return activate(act, in.gate); }),
+        dtype);
+  }
+  // Adding a negative zero changes nothing, not even the sign of a zero.
+  return activated * pack<T>(in.up + (gating.up_offset == 0 ? -0.0f : gating.up_offset), dtype);
+}
+
+// The same for one value. The compiler drops the rest of the chunk.
+NORMKERN_DEVICE float gated(float gate, float up, const Gating& gating, DType dtype) {
+  return unpack(gated<Any>({{{gate}}, {{up}}}, gating, dtype)).at[0];
+}
+
 }  // namespace normkern

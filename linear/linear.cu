@@ -4,11 +4,16 @@ namespace normkern {
 
 void multiply(const Product& product, Stream stream) {
   const Launcher launcher = Launcher::on(stream);
-  const Weight& weight = product.weight;
+  const Weight& weight = product.first_weight();
   const TokenType type = product.tokens.type;
   const bool has_kernel =
       type == TokenType::kFloat8 ? weight.scheme <= Scheme::kFp8Rows : type != TokenType::kFloat32;
-  const bool aligned = has_kernel && weight.aligned() && product.tokens.aligned();
+  bool aligned = has_kernel && product.tokens.aligned();
+  for (int i = 0; i < product.count; ++i) aligned &= product.layers[i].weight.aligned();
+  if (aligned && suits_tiles(product, launcher.device)) {
+    const bool is_bf16 = type == TokenType::kBFloat16;
+    return (is_bf16 ? multiply_in_tiles_bf16 : multiply_in_tiles_fp16)(product, launcher);
+  }
   const ProductPlan plan = plan_product(product, aligned, launcher.device);
   if (!aligned) {
     with_format(weight, [&](auto format) {

@@ -1,6 +1,7 @@
 // Rows of tokens times a quantised weight.
 #pragma once
 
+#include "activation/activation.h"
 #include "common/destination.h"
 
 namespace normkern {
@@ -25,6 +26,7 @@ struct Weight {
   const char* block_scale = nullptr;
   int64_t block_row_stride = 0;  // Of a padded row, if they are swizzled.
   bool swizzled = false;
+  int64_t rows_before = 0;  // Of other matrices, whose block scales come first.
 
   NORMKERN_ANYWHERE bool four_bits() const {
     return scheme == Scheme::kNvfp4 || scheme == Scheme::kMxfp4;
@@ -37,6 +39,7 @@ struct Weight {
 
   // A block's scale lies at `block_scales(row) + block_offset(block)`.
   NORMKERN_ANYWHERE const char* block_scales(int64_t row) const {
+    row += rows_before;
     const unsigned inside = swizzled ? row & (kTileRows - 1) : 0;
     return block_scale + (row - inside) * block_row_stride + (inside % 32 * 16 + inside / 32 * 4);
   }
@@ -60,6 +63,7 @@ enum class TokenType : int { kFloat16, kBFloat16, kFloat32, kFloat8 };
 struct Tokens {
   TokenType type = TokenType::kBFloat16;
   int64_t count = 0;
+  int width = 0;
   const char* data = nullptr;
   int64_t stride = 0;
   const float* scale = nullptr;  // Of FP8 codes.
@@ -78,10 +82,23 @@ struct Results {
   int64_t bias_stride = 0;
 };
 
-struct Product {
+struct Layer {
   Weight weight;
-  Tokens tokens;
   Results results;
+};
+
+constexpr int kMostLayers = 3;
+
+// The layers read the same tokens, and their weights differ only in their rows.
+struct Product {
+  Tokens tokens;
+  Layer layers[kMostLayers];
+  int count = 1;
+  // There are then two layers, gate and up, with one result.
+  bool is_gated = false;
+  Gating gating;
+
+  NORMKERN_ANYWHERE const Weight& first_weight() const { return layers[0].weight; }
 };
 
 // A range of a weight's rows, or of the tokens.
@@ -92,14 +109,22 @@ struct Range {
 
 void multiply(const Product&, Stream);
 
-// Whether it is faster to decode the weight for PyTorch's matmul, and as exact.
+// The rest is for one layer. Whether it is faster to decode its weight for PyTorch's matmul, and as
+// exact.
 bool suits_matmul(const Product&, Stream);
 
 // Writes those rows densely. Rows past the end repeat the last. Without `scales_rows` it leaves out
 // `Weight::row_scale`, and the values are then exact in the dtypes that `suits_matmul` accepts.
 void decode(const Weight&, Range rows, bool scales_rows, char* to, DType, Stream);
 
-// Turns the fp32 sums of a matmul with such values into results. `sums` has `stride` columns.
-void finish(const Product&, const float* sums, int64_t stride, Range tokens, Range rows, Stream);
+// fp32 sums in `parts` matrices, one after the other, whose rows are `stride` apart.
+struct PartialSums {
+  const float* data = nullptr;
+  int64_t stride = 0;
+  int parts = 1;
+};
+
+// Turns the sums for those tokens and rows, as a matmul with such values gives them, into results.
+void finish(const Product&, PartialSums, Range tokens, Range rows, Stream);
 
 }  // namespace normkern

@@ -3,55 +3,16 @@
 // The matmul gets the codes under their block scales, which are exact in 16 bits, and returns fp32
 // sums. So a token's result is that of the product's own kernel, but for the order of its sum.
 #include "common/engine/launch.cuh"
-#include "linear/scalars.cuh"
+#include "linear/chunks.cuh"
+#include "linear/plan.h"
 
 namespace normkern {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTokensPerThread = 8;
+constexpr int kLoads = 8;
 // From here on, decoding the weight once costs less than decoding it for each tile of tokens.
-constexpr int kMatmulFromTokens = 104;
-
-// The values of `count` codes from `column` on, which lie in one block and one group.
-NORMKERN_DEVICE void decode_chunk(const Weight& weight, int64_t row, unsigned column, int count,
-                                  float (&values)[kChunk]) {
-  const int columns_in_byte = weight.four_bits() ? 2 : 1;
-  const char* const bytes = weight.data + row * weight.stride + column / columns_in_byte;
-  uint32_t words[2] = {};
-  if (count == kChunk && reinterpret_cast<intptr_t>(bytes) % 4 == 0) {
-    words[0] = reinterpret_cast<const uint32_t*>(bytes)[0];
-    if (!weight.four_bits()) words[1] = reinterpret_cast<const uint32_t*>(bytes)[1];
-  } else {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (i * columns_in_byte < count) words[i / 4] |= uint8_t(bytes[i]) << i % 4 * 8;
-    }
-  }
-  if (weight.four_bits()) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Pair pair = restored<E2M1Codes>(E2M1Codes::pair(words[0], i));
-      values[i] = first_of(pair), values[i + 4] = second_of(pair);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Pair pair = restored<E4M3Codes>(E4M3Codes::pair(words[i / 2], i % 2));
-      values[i / 2 * 4 + i % 2] = first_of(pair), values[i / 2 * 4 + i % 2 + 2] = second_of(pair);
-    }
-  }
-}
-
-NORMKERN_DEVICE float block_or_group_scale(const Weight& weight, int64_t row, unsigned column) {
-  if (weight.scheme == Scheme::kFp8Groups) {
-    const int64_t group = column >> weight.group_shift;
-    return weight.scale[row * weight.scale_row_stride + group * weight.scale_group_stride];
-  }
-  if (!weight.block_scale) return 1.0f;
-  const uint8_t code = weight.block_scales(row)[weight.block_offset(column >> weight.group_shift)];
-  return weight.scheme == Scheme::kNvfp4 ? e4m3_value(code) : first_of(e8m0_pair(code));
-}
+#define kMatmulFromTokens TUNE("MATMUL", 512)
 
 // A thread decodes one chunk. `chunks` is the number in a row.
 __global__ void __launch_bounds__(kThreads)
@@ -85,32 +46,43 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A thread has one of the weight's rows, for a few tokens.
+// A thread has one of the weight's rows, for `kTokens` tokens. It loads `kLoads` sums at once.
+template <int kTokens>
 __global__ void __launch_bounds__(kThreads)
-    finish_kernel(const __grid_constant__ Product product, const float* sums, int64_t stride,
-                  Range tokens, Range rows, unsigned blocks_in_row) {
+    finish_kernel(const __grid_constant__ Product product, PartialSums sums, Range tokens,
+                  Range rows, unsigned blocks_in_row) {
+  constexpr int kPartsAtOnce = kLoads / kTokens;
   const int64_t row = int64_t{blockIdx.x % blocks_in_row} * kThreads + threadIdx.x;
-  const int64_t first = int64_t{blockIdx.x / blocks_in_row} * kTokensPerThread;
+  const int64_t first = int64_t{blockIdx.x / blocks_in_row} * kTokens;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (row >= rows.count) return;
 
-  float own[kTokensPerThread];
+  const Layer& layer = product.layers[0];
+  const RowResults results(layer, rows.first + row);
+  float totals[kTokens] = {};
+  for (int first_part = 0; first_part < sums.parts; first_part += kPartsAtOnce) {
+    float loaded[kLoads];
 #pragma unroll
-  for (int i = 0; i < kTokensPerThread; ++i) {
-    own[i] = first + i < tokens.count ? sums[(first + i) * stride + row] : 0.0f;
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t part = first_part + i / kTokens, token = first + i % kTokens;
+      const bool exists = part < sums.parts && token < tokens.count;
+      loaded[i] = exists ? sums.data[(part * tokens.count + token) * sums.stride + row] : 0.0f;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) totals[i % kTokens] += loaded[i];
   }
-  const RowResults results(product, rows.first + row);
 #pragma unroll
-  for (int i = 0; i < kTokensPerThread; ++i) {
-    if (first + i < tokens.count) results.store(tokens.first + first + i, own[i]);
+  for (int i = 0; i < kTokens; ++i) {
+    if (first + i >= tokens.count) continue;
+    store(layer.results, tokens.first + first + i, rows.first + row, results.of(totals[i]));
   }
 }
 
 }  // namespace
 
 bool suits_matmul(const Product& product, Stream stream) {
-  const Weight& weight = product.weight;
+  const Weight& weight = product.first_weight();
   if (product.tokens.count < kMatmulFromTokens || weight.scheme == Scheme::kFp8Groups) return false;
   // fp16 lacks the range of MX scales, and a GPU before sm_80 has no bf16 matmul.
   if (product.tokens.type == TokenType::kFloat16) return weight.scheme <= Scheme::kNvfp4;
@@ -128,12 +100,14 @@ void decode(const Weight& weight, Range rows, bool scales_rows, char* to, DType 
                               dim3(kThreads), 1, 0, weight, rows, chunks, scales_rows, to, dtype);
 }
 
-void finish(const Product& product, const float* sums, int64_t stride, Range tokens, Range rows,
-            Stream stream) {
+void finish(const Product& product, PartialSums sums, Range tokens, Range rows, Stream stream) {
   const unsigned blocks_in_row = ceil_div(rows.count, kThreads);
-  Launcher::on(stream).kernel(
-      finish_kernel, dim3(blocks_in_row * ceil_div(tokens.count, kTokensPerThread)), dim3(kThreads),
-      1, 0, product, sums, stride, tokens, rows, blocks_in_row);
+  const auto launch = [&](auto kernel, int tokens_in_thread) {
+    const dim3 blocks(blocks_in_row * ceil_div(tokens.count, tokens_in_thread));
+    Launcher::on(stream).kernel(kernel, blocks, dim3(kThreads), 1, 0, product, sums, tokens, rows,
+                                blocks_in_row);
+  };
+  sums.parts == 1 ? launch(finish_kernel<kLoads>, kLoads) : launch(finish_kernel<2>, 2);
 }
 
 }  // namespace normkern

@@ -40,6 +40,7 @@ struct Sums {
 // Lane 4g + t brings four columns of rows g and g + 8, as `a` = {row g, row g + 8, row g, row g +
 // 8}, and the same four of token g. Any four will do, since the tile adds them all up.
 #if __CUDA_ARCH__ >= 800
+template <class Factor = BFloat>
 NORMKERN_DEVICE Sums multiply_add(uint4 a, Pair b0, Pair b1, Sums sums) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -47,8 +48,20 @@ NORMKERN_DEVICE Sums multiply_add(uint4 a, Pair b0, Pair b1, Sums sums) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
   return sums;
 }
+
+// For pairs of fp16 values, which only a weight in fp16 needs.
+template <>
+NORMKERN_DEVICE Sums multiply_add<Half>(uint4 a, Pair b0, Pair b1, Sums sums) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  return sums;
+}
 #else
+template <class Factor = BFloat>
 static __device__ __noinline__ Sums multiply_add(uint4 a, Pair b0, Pair b1, Sums sums) {
+  static_assert(std::is_same_v<Factor, BFloat>);
   const int lane = threadIdx.x;
   const auto dot = [](Pair x, Pair y) {
     return fmaf(first_of(x), first_of(y), second_of(x) * second_of(y));

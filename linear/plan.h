@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
+#define TUNE(n, d) (getenv(n) ? atoi(getenv(n)) : (d))
 
 #include "common/engine/plan.h"
 #include "linear/linear.h"
@@ -19,11 +21,27 @@ NORMKERN_ANYWHERE constexpr int most_warps(int token_tiles, bool aligned) {
   return token_tiles == 1 && aligned ? 16 : 8;
 }
 
+// How many blocks of `row_tiles` tiles take the layer's rows. In a gate, half of each is `up`'s.
+NORMKERN_ANYWHERE int64_t row_groups_of(const Product& product, int layer, int row_tiles) {
+  const int64_t rows = round_up(product.layers[layer].weight.rows, kTileRows);
+  return product.is_gated ? (layer == 0) * rows / (8 * row_tiles) : rows / (16 * row_tiles);
+}
+
+// The warps of each block: enough to keep the GPU's memory busy, and no more than there are steps.
+inline int plan_splits(int64_t blocks, int row_tiles, int most, const DeviceLimits& device) {
+  const int64_t enough_warps = 16 / row_tiles * device.multiprocessors;
+  int splits = 1;
+  while (splits < most && (splits < 4 || blocks * splits < enough_warps)) splits *= 2;
+  return splits;
+}
+
 inline ProductPlan plan_product(const Product& product, bool aligned, const DeviceLimits& device) {
-  const Weight& weight = product.weight;
+  const Weight& weight = product.first_weight();
+  int64_t rows = 0;
+  for (int layer = 0; layer < product.count; ++layer) rows += product.layers[layer].weight.rows;
   const int64_t tokens = product.tokens.count, processors = device.multiprocessors;
   const auto blocks = [&](const ProductPlan& plan) {
-    return ceil_div(weight.rows, 16 * plan.row_tiles) * ceil_div(tokens, 8 * plan.token_tiles);
+    return ceil_div(rows, 16 * plan.row_tiles) * ceil_div(tokens, 8 * plan.token_tiles);
   };
   // Larger tiles share more loads and more decoding, as long as enough blocks are left for
   // each multiprocessor. The numbers come from a sweep on an H200.
@@ -40,11 +58,32 @@ inline ProductPlan plan_product(const Product& product, bool aligned, const Devi
   }
   const int steps = ceil_div(weight.width, weight.four_bits() ? 128 : 64);
   const int most = std::min(steps, most_warps(plan.token_tiles, aligned));
-  const int64_t enough_warps = 16 / plan.row_tiles * processors;
-  while (plan.splits < most && (plan.splits < 4 || blocks(plan) * plan.splits < enough_warps)) {
-    plan.splits *= 2;
-  }
+  plan.splits = plan_splits(blocks(plan), plan.row_tiles, most, device);
   return plan;
 }
+
+// The kernel in tiles has this many tokens in a block, and takes this many columns at a time.
+constexpr int kTileTokens = 128;
+constexpr int kStageColumns = 64;
+
+// For operands that are aligned.
+inline bool suits_tiles(const Product& product, const DeviceLimits& device) {
+  const Tokens& tokens = product.tokens;
+  const bool has_16_bits =
+      tokens.type == TokenType::kBFloat16 || tokens.type == TokenType::kFloat16;
+  const bool fits_grid = ceil_div(tokens.count, kTileTokens) <= UINT16_MAX;
+  return device.multiplies_bf16 && has_16_bits && product.count == 1 && fits_grid &&
+         tokens.count > TUNE("TILES", 32);
+}
+
+// The columns of each block, when as many share a row as there is room for on the GPU.
+inline int plan_part_columns(int64_t blocks, int width, const DeviceLimits& device) {
+  const int kLeastStages = TUNE("STAGES", 4);
+  const int parts = std::max<int64_t>(device.multiprocessors / blocks, 1);
+  return std::max(ceil_div(ceil_div(width, kStageColumns), parts), kLeastStages) * kStageColumns;
+}
+
+// Of their sums, which are stored in pairs.
+NORMKERN_ANYWHERE int64_t partial_stride(const Weight& weight) { return round_up(weight.rows, 2); }
 
 }  // namespace normkern

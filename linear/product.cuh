@@ -1,11 +1,10 @@
-// The one loop of the product. It reads the weight as `quantize` wrote it, once.
+// The loop of the product for a few tokens. It reads the weight as `quantize` wrote it, once.
 //
 // The weight's rows are the tensor cores' larger operand, so a tile wastes little on one token.
 // Four lanes share a row and take 16 bytes of it each, which makes a step. The warps of a block
 // take a row's steps in turn, and add up their sums in a fixed order.
 #pragma once
 
-#include "linear/plan.h"
 #include "linear/tokens.cuh"
 
 namespace normkern {
@@ -32,7 +31,7 @@ struct Coded {
   // `columns` is how many are left in the row.
   template <bool kAligned>
   NORMKERN_DEVICE void load(const char* bytes, const char* scale, int columns) {
-    const int count = columns / (Format::kColumns / 16);
+    const int count = Format::bytes_of(columns);
     if (kAligned || (count >= 16 && reinterpret_cast<intptr_t>(bytes) % 16 == 0)) {
       const uint4 vector = load_once(bytes);
       words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
@@ -43,19 +42,29 @@ struct Coded {
     scales = Format::template load_scales<kAligned>(scale, columns);
   }
 
-  NORMKERN_DEVICE Pair pair(int word, int i) const {
-    return Format::scaled(Format::Codes::pair(words[word], i), scales, word);
+  static constexpr int kPairs = Format::Codes::kPairs;  // In a word.
+
+  // It has the columns `column_of(index)` and `kPairs` after that.
+  NORMKERN_DEVICE Pair pair(int index) const {
+    const int word = index / kPairs;
+    return Format::scaled(Format::Codes::pair(words[word], index % kPairs), scales, word);
   }
+
+  static NORMKERN_DEVICE int column_of(int index) { return index + index / kPairs * kPairs; }
 };
 
+struct WeightRow {
+  const Weight& weight;
+  int64_t row;
+};
+
+// A lane has two rows of each row tile, and loads one token of each token tile.
 template <class Format, class Columns, int kRowTiles, int kTokenTiles>
 struct WarpProduct {
-  static constexpr int kRows = 2 * kRowTiles;  // Of each lane.
-  static constexpr int kSums = 4 * kRowTiles * kTokenTiles;
-  static constexpr int kStep = 4 * Format::kColumns;
+  static constexpr int kRows = 2 * kRowTiles;
+  static constexpr int kColumns = Format::kColumns;  // Of each lane in a step.
   // Tensor cores truncate their sums. For fp32's accuracy each step's are added outside them.
   static constexpr bool kAddsBySteps = Format::kScalesSums || !Columns::kAligned;
-
   // With more tokens there are no registers for those of the next step.
   static constexpr bool kLoadsTokensAhead = kTokenTiles <= 2 && Columns::kAligned;
 
@@ -64,55 +73,39 @@ struct WarpProduct {
     Columns columns[kTokenTiles];
   };
 
-  const Product& product;
-  int64_t first_row, first_token;
+  const Tokens& input;
+  const Weight& layout;  // Its scales lie as those of every row do.
   const char *codes[kRows], *scales[kRows], *tokens[kTokenTiles];
   Sums sums[kRowTiles][kTokenTiles];
 
-  // A lane's rows are 32 apart, since their swizzled scales then lie side by side.
-  NORMKERN_DEVICE WarpProduct(const Product& product, int64_t row_group, int64_t token_group)
-      : product(product), first_token(token_group * 8 * kTokenTiles) {
-    constexpr int kGroupsInTile = kTileRows / (8 * kRows);
-    const int inside = row_group % kGroupsInTile, lane_group = threadIdx.x / 4;
-    first_row = row_group / kGroupsInTile * kTileRows + inside / 4 * 32 * kRows + inside % 4 * 8 +
-                lane_group;
-    // Rows and tokens past the end repeat the last, and their sums are dropped.
+  template <class RowOf, class TokenOf>
+  NORMKERN_DEVICE WarpProduct(const Tokens& input, const Weight& layout, RowOf row_of,
+                              TokenOf token_of)
+      : input(input), layout(layout) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int64_t row = min(first_row + 32 * i, product.weight.rows - 1);
-      codes[i] = kept(product.weight.data + row * product.weight.stride);
-      scales[i] = Format::kHasScales ? kept(Format::scales_of(product.weight, row)) : nullptr;
+      const WeightRow own = row_of(i);
+      codes[i] = kept(own.weight.data + own.row * own.weight.stride);
+      scales[i] = Format::kHasScales ? kept(Format::scales_of(own.weight, own.row)) : nullptr;
     }
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) {
-      const int64_t token = min(first_token + 8 * i + lane_group, product.tokens.count - 1);
-      tokens[i] = kept(product.tokens.data + token * product.tokens.stride);
-    }
-  }
-
-  static NORMKERN_DEVICE unsigned byte_of(unsigned column) {
-    return column / (Format::kColumns / 16);
+    for (int i = 0; i < kTokenTiles; ++i) tokens[i] = kept(input.data + token_of(i) * input.stride);
   }
 
   NORMKERN_DEVICE void prefetch(unsigned column) const {
-    if (column >= product.weight.width) return;
+    if (column >= input.width) return;
 #pragma unroll
-    for (const char* row : codes) prefetch_to_l2(row + byte_of(column));
-  }
-
-  NORMKERN_DEVICE void prefetch_row_scales() const {
-    const int64_t row = min(first_row + threadIdx.x % kRows * 32, product.weight.rows - 1);
-    if (const float* const scale = product.weight.row_scale(row)) prefetch_to_l2(scale);
+    for (const char* row : codes) prefetch_to_l2(row + Format::bytes_of(column));
   }
 
   NORMKERN_DEVICE Step load(unsigned column) const {
     Step step;
-    const int columns = product.weight.width - int(column);
-    const int64_t offset = Format::scale_offset(product.weight, column);
+    const int columns = input.width - int(column);
+    const int64_t offset = Format::scale_offset(layout, column);
     if (columns > 0) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        step.rows[i].template load<Columns::kAligned>(codes[i] + byte_of(column),
+        step.rows[i].template load<Columns::kAligned>(codes[i] + Format::bytes_of(column),
                                                       scales[i] + offset, columns);
       }
     }
@@ -121,9 +114,9 @@ struct WarpProduct {
   }
 
   NORMKERN_DEVICE void load_tokens(Step& step, unsigned column) const {
-    if (column >= product.weight.width) return;
+    if (column >= input.width) return;
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) step.columns[i].load(product, tokens[i], column);
+    for (int i = 0; i < kTokenTiles; ++i) step.columns[i].load(input, tokens[i], column);
   }
 
   NORMKERN_DEVICE void add(const Step& step) {
@@ -131,11 +124,10 @@ struct WarpProduct {
       Sums partial[kRowTiles][kTokenTiles];
       multiply(step, partial);
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) {
+      for (int i = 0; i < 4 * kRowTiles * kTokenTiles; ++i) {
         const int tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
-        const uint32_t scale = step.rows[2 * tile + i % 4 / 2].scales;
-        sums[tile][token_tile].at[i % 4] += partial[tile][token_tile].at[i % 4] *
-                                            (Format::kScalesSums ? bit_cast<float>(scale) : 1.0f);
+        const float factor = Format::factor_of_sums(step.rows[2 * tile + i % 4 / 2].scales);
+        sums[tile][token_tile].at[i % 4] += partial[tile][token_tile].at[i % 4] * factor;
       }
     } else {
       multiply(step, sums);
@@ -143,82 +135,50 @@ struct WarpProduct {
   }
 
   static NORMKERN_DEVICE void multiply(const Step& step, Sums (&to)[kRowTiles][kTokenTiles]) {
-    constexpr int kPairs = Format::Codes::kPairs;
+    constexpr int kPairs = Coded<Format>::kPairs;
 #pragma unroll
     for (int index = 0; index < 4 * kPairs; index += 2) {
-      const int word = index / kPairs, i = index % kPairs, column = 2 * kPairs * word + i;
       uint4 weights[kRowTiles];
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
         const auto &upper = step.rows[2 * tile], &lower = step.rows[2 * tile + 1];
-        weights[tile] = {upper.pair(word, i), lower.pair(word, i), upper.pair(word, i + 1),
-                         lower.pair(word, i + 1)};
+        weights[tile] = {upper.pair(index), lower.pair(index), upper.pair(index + 1),
+                         lower.pair(index + 1)};
       }
 #pragma unroll
       for (int token_tile = 0; token_tile < kTokenTiles; ++token_tile) {
-        Pair first[Columns::kTerms], second[Columns::kTerms];
-        step.columns[token_tile].terms(column, column + kPairs, first);
-        step.columns[token_tile].terms(column + 1, column + 1 + kPairs, second);
+        Pair terms[2][Columns::kTerms];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int column = Coded<Format>::column_of(index + i);
+          step.columns[token_tile].terms(column, column + kPairs, terms[i]);
+        }
 #pragma unroll
         for (int j = 0; j < kRowTiles * Columns::kTerms; ++j) {
           const int tile = j % kRowTiles, term = j / kRowTiles;
-          to[tile][token_tile] =
-              multiply_add(weights[tile], first[term], second[term], to[tile][token_tile]);
+          to[tile][token_tile] = multiply_add<typename Format::Factor>(
+              weights[tile], terms[0][term], terms[1][term], to[tile][token_tile]);
         }
       }
     }
   }
-
-  // The warps that share rows post their sums. Each then adds up and stores some of them.
-  NORMKERN_DEVICE void store() const {
-    const int splits = blockDim.y;
-    float* const posts = reinterpret_cast<float*>(dynamic_shared_memory()) + threadIdx.x;
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      posts[(threadIdx.y * kSums + i) * kWarp] =
-          sums[i / 4 / kTokenTiles][i / 4 % kTokenTiles].at[i % 4];
-    }
-    __syncthreads();
-    for (int i = threadIdx.y; i < kSums; i += splits) {
-      const int64_t row = first_row + 32 * (i / 4 / kTokenTiles * 2 + i % 4 / 2);
-      const int64_t token = first_token + i / 4 % kTokenTiles * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (row >= product.weight.rows || token >= product.tokens.count) continue;
-      const RowResults results(product, row);
-      float sum = 0.0f;
-      for (int split = 0; split < splits; ++split) sum += posts[(split * kSums + i) * kWarp];
-      results.store(token, sum * Format::kUnit);
-    }
-  }
 };
 
-// Left to itself the compiler may aim at two blocks on a multiprocessor, and spill to get there.
-template <class Format>
-#if __CUDA_ARCH__ >= 1200
-constexpr bool kAimsAtOneBlock = true;
-#else
-constexpr bool kAimsAtOneBlock = Format::kScalesSums;
-#endif
-
-// A block's warps lie along y. Neighbouring blocks take the same rows for other tokens, so that all
-// but the first find them in L2.
-template <class Format, class Columns, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * kWarp,
-                                  kAimsAtOneBlock<Format>)
-    product_kernel(const __grid_constant__ Product product, unsigned token_groups) {
-  using Warp = WarpProduct<Format, Columns, kRowTiles, kTokenTiles>;
-  Warp warp(product, blockIdx.x / token_groups, blockIdx.x % token_groups);
-  const unsigned turn = blockDim.y * Warp::kStep, own = threadIdx.x % 4 * Format::kColumns;
-  unsigned start = threadIdx.y * Warp::kStep;
+// Runs a warp's steps, from the wait for the previous kernel on. A block's warps lie along y.
+template <class Warp>
+NORMKERN_DEVICE void add_all_steps(Warp& warp) {
+  constexpr int kStep = 4 * Warp::kColumns;
+  const unsigned turn = blockDim.y * kStep, own = threadIdx.x % 4 * Warp::kColumns;
+  unsigned start = threadIdx.y * kStep;
   warp.prefetch(start + own);
   warp.prefetch(start + own + turn);
-  if (threadIdx.y == 0) warp.prefetch_row_scales();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   // The next step is on its way while this one is multiplied.
   const auto advance = [&](typename Warp::Step& step, typename Warp::Step& next) {
-    if (start >= product.weight.width) return false;
-    if (!Warp::kLoadsTokensAhead) warp.load_tokens(step, start + own);
+    if (start >= warp.input.width) return false;
+    if constexpr (!Warp::kLoadsTokensAhead) warp.load_tokens(step, start + own);
     start += turn;
     next = warp.load(start + own);
     warp.add(step);
@@ -226,7 +186,10 @@ __global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * k
   };
   typename Warp::Step even = warp.load(start + own), odd;
   while (advance(even, odd) && advance(odd, even)) continue;
-  warp.store();
 }
+
+// Left to itself the compiler may aim at two blocks on a multiprocessor, and spill to get there.
+template <class Format>
+constexpr bool kAimsAtOneBlock = kIsSm12x || Format::kScalesSums;
 
 }  // namespace normkern

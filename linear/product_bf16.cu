@@ -3,7 +3,7 @@
 namespace normkern {
 
 void multiply_bf16(const Product& product, const ProductPlan& plan, const Launcher& launcher) {
-  with_format(product.weight, [&](auto format) {
+  with_format(product.first_weight(), [&](auto format) {
     launch_aligned<decltype(format), Bf16Columns>(product, plan, launcher);
   });
 }

@@ -32,29 +32,35 @@ NORMKERN_DEVICE void write(char* data, int64_t index, DType dtype, float value) 
   }
 }
 
+NORMKERN_DEVICE float rounded(float value, DType dtype) {
+  return round_to<Any>(Values{{value}}, dtype).at[0];
+}
+
 constexpr float kFp8Headroom = 512.0f;  // The power of two above the largest code.
 
-// What turns the sums of one of the weight's rows into results.
+// What turns the sums of one of a layer's rows into results.
 struct RowResults {
-  const Product& product;
-  int64_t row;
   float scale = 1.0f, bias = 0.0f;
 
-  NORMKERN_DEVICE RowResults(const Product& product, int64_t row) : product(product), row(row) {
-    const Results& to = product.results;
-    if (const float* const given = product.weight.row_scale(row)) scale = *given;
+  NORMKERN_DEVICE RowResults(const Layer& layer, int64_t row) {
+    const Results& to = layer.results;
+    if (const float* const given = layer.weight.row_scale(row)) scale = *given;
     if (to.bias) bias = read(to.bias, row * to.bias_stride, to.bias_dtype);
   }
 
-  NORMKERN_DEVICE void store(int64_t token, float sum) const {
-    const Tokens& tokens = product.tokens;
+  NORMKERN_DEVICE float of(const Tokens& tokens, int64_t token, float sum) const {
     if (tokens.scale) {
       // Codes hold an infinity as their largest value. Its scale tells, and overflows here.
       sum *= tokens.scale[token * tokens.scale_stride] * kFp8Headroom * (1 / kFp8Headroom);
     }
-    const Results& to = product.results;
-    write(to.data, token * to.stride + row, to.dtype, fmaf(sum, scale, bias));
+    return of(sum);
   }
+
+  NORMKERN_DEVICE float of(float sum) const { return fmaf(sum, scale, bias); }
 };
+
+NORMKERN_DEVICE void store(const Results& to, int64_t token, int64_t row, float value) {
+  write(to.data, token * to.stride + row, to.dtype, value);
+}
 
 }  // namespace normkern

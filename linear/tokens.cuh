@@ -34,7 +34,7 @@ struct AlignedColumns {
   static constexpr bool kAligned = true;
   uint32_t words[kColumns * kBytes / 4] = {};
 
-  NORMKERN_DEVICE void load(const Product&, const char* token, unsigned column) {
+  NORMKERN_DEVICE void load(const Tokens&, const char* token, unsigned column) {
     const auto* const vectors = reinterpret_cast<const uint4*>(token + column * kBytes);
 #pragma unroll
     for (int i = 0; i < kColumns * kBytes / 16; ++i) {
@@ -85,11 +85,11 @@ struct AnyColumns {
   static constexpr int kTerms = 3;
   float values[kColumns] = {};
 
-  NORMKERN_DEVICE void load(const Product& product, const char* token, unsigned column) {
-    const TokenType type = product.tokens.type;
+  NORMKERN_DEVICE void load(const Tokens& tokens, const char* token, unsigned column) {
+    const TokenType type = tokens.type;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
-      if (column + i >= product.weight.width) continue;
+      if (column + i >= tokens.width) continue;
       values[i] = type == TokenType::kFloat8 ? e4m3_value(token[column + i])
                                              : read(token, column + i, static_cast<DType>(type));
     }

@@ -51,10 +51,13 @@ NORMKERN_DEVICE Pair e8m0_pair(uint32_t code) {
 template <class CodesType>
 struct Unscaled {
   using Codes = CodesType;
+  using Factor = BFloat;  // The type of the pairs.
   static constexpr int kColumns = 4 * 2 * Codes::kPairs;
   static constexpr float kUnit = 1.0f;  // What a decoded 1 is worth.
   static constexpr bool kHasScales = false;
-  static constexpr bool kScalesSums = false;  // The word is an fp32 factor for a step's sums.
+  static constexpr bool kScalesSums = false;  // The word gives a factor for a step's sums.
+
+  static NORMKERN_DEVICE unsigned bytes_of(unsigned columns) { return columns / (kColumns / 16); }
 
   static NORMKERN_DEVICE const char* scales_of(const Weight&, int64_t row) { return nullptr; }
 
@@ -69,6 +72,8 @@ struct Unscaled {
   static NORMKERN_DEVICE Pair scaled(Pair pair, uint32_t scales, int word) {
     return restored<Codes>(pair);
   }
+
+  static NORMKERN_DEVICE float factor_of_sums(uint32_t scales) { return 1.0f; }
 };
 
 using Fp8Rows = Unscaled<E4M3Codes>;
@@ -90,6 +95,8 @@ struct Fp8Groups : Unscaled<E4M3Codes> {
   static NORMKERN_DEVICE uint32_t load_scales(const char* at, int) {
     return *reinterpret_cast<const uint32_t*>(at);
   }
+
+  static NORMKERN_DEVICE float factor_of_sums(uint32_t scales) { return bit_cast<float>(scales); }
 };
 
 template <class Codes, int kBlock>
@@ -134,5 +141,23 @@ struct Mx : BlockScaled<Codes, 32> {
     return times(restored<Codes>(pair), e8m0_pair(scale));
   }
 };
+
+// Calls `launch` with a value of the weight's format.
+template <class Launch>
+void with_format(const Weight& weight, Launch launch) {
+  switch (weight.scheme) {
+    case Scheme::kFp8Static:
+    case Scheme::kFp8Rows:
+      return launch(Fp8Rows());
+    case Scheme::kFp8Groups:
+      return launch(Fp8Groups());
+    case Scheme::kNvfp4:
+      return launch(Nvfp4());
+    case Scheme::kMxfp8:
+      return launch(Mx<E4M3Codes>());
+    case Scheme::kMxfp4:
+      return launch(Mx<E2M1Codes>());
+  }
+}
 
 }  // namespace normkern

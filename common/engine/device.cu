@@ -64,6 +64,8 @@ DeviceLimits query(int device) {
   const bool data_centre = hopper_code && gpu.major <= 10;
   DeviceLimits limits{gpu.multiProcessorCount, 1, hopper_code, data_centre ? gpu.l2CacheSize : 0};
   limits.sm_12x = code.ptxVersion >= 120;
+  limits.multiplies_bf16 = code.ptxVersion >= 80;
+  limits.data_centre = data_centre;
   // A partition of a GPU may have no room for the largest.
   for (int blocks = 2; data_centre && blocks <= kMaxClusterBlocks; ++blocks) {
     limits.resident_clusters[blocks] = resident_clusters(blocks, gpu);
@@ -84,7 +86,8 @@ DeviceLimits device_limits(int device) {
   if (const int count = imposed_multiprocessors) limits.multiprocessors = count;
   if (const int count = imposed_cluster_blocks) {
     limits.cluster_blocks = std::min(limits.cluster_blocks, count);
-    if (count == 1) limits.l2_bytes = 0;  // As on every GPU without clusters.
+    limits.data_centre &= count > 1;  // No other GPU uses clusters.
+    if (!limits.data_centre) limits.l2_bytes = 0;
   }
   limits.sm_12x |= imposed_sm_12x;
   return limits;

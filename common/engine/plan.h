@@ -26,6 +26,8 @@ struct DeviceLimits {
   // By their size, how many clusters run at once if each block fills a multiprocessor. A cluster
   // lies within one group of multiprocessors, so some of those are left over.
   int resident_clusters[kMaxClusterBlocks + 1] = {};
+  bool multiplies_bf16 = false;  // On tensor cores. The code is then for sm_80 or later.
+  bool data_centre = false;      // Hopper, or the Blackwell GPUs of sm_10x.
 };
 
 struct Workload {

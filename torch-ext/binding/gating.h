@@ -9,9 +9,24 @@
 
 namespace normkern {
 
-#define NORMKERN_GATED_INPUTS                                                          \
-  Tensor input, OptionalTensor up, int64_t activation, int64_t position, double limit, \
-      double alpha, double up_offset
+#define NORMKERN_GATING \
+  int64_t activation, int64_t position, double limit, double alpha, double up_offset
+#define NORMKERN_GATED_INPUTS Tensor input, OptionalTensor up, NORMKERN_GATING
+
+inline Gating checked_gating(NORMKERN_GATING) {
+  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
+    refuse("activation", "is not one that normkern knows");
+  }
+  if (position < 0 || position > static_cast<int>(GatePosition::kEven)) {
+    refuse("gate", "is not a position that normkern knows");
+  }
+  if (!(limit > 0)) refuse("limit", "must be positive");
+  if (alpha != 1 && Activation(activation) != Activation::kSilu) {
+    refuse("alpha", "applies to silu only");
+  }
+  return {Activation(activation), GatePosition(position) == GatePosition::kEven, float(limit),
+          float(alpha), float(up_offset)};
+}
 
 // Two tensors, or the parts of one. Interleaved parts both stand for the whole tensor.
 struct GateAndUp {
@@ -30,21 +45,10 @@ struct GatedInputs : GateAndUp {
   View rows;  // Has the shape of the result.
   Gating gating;
 
-  GatedInputs(const Tensor& input, const OptionalTensor& second, int64_t activation,
-              int64_t position, double limit, double alpha, double up_offset)
+  GatedInputs(const Tensor& input, const OptionalTensor& second, NORMKERN_GATING)
       : GateAndUp({"input", input}, {"up", second}, !second, GatePosition(position)),
-        rows(second ? gate : View("input", input).half(0)) {
-    if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
-      refuse("activation", "is not one that normkern knows");
-    }
-    if (position < 0 || position > static_cast<int>(GatePosition::kEven)) {
-      refuse("gate", "is not a position that normkern knows");
-    }
-    gating = {Activation(activation), GatePosition(position) == GatePosition::kEven, float(limit),
-              float(alpha), float(up_offset)};
-    if (!(limit > 0)) refuse("limit", "must be positive");
-    if (alpha != 1 && gating.activation != Activation::kSilu)
-      refuse("alpha", "applies to silu only");
+        rows(second ? gate : View("input", input).half(0)),
+        gating(checked_gating(activation, position, limit, alpha, up_offset)) {
     if (second && position != 0) {
       refuse("gate", "applies to a packed input only; with up, the input is the gate");
     }

@@ -3,8 +3,10 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "torch-ext/binding/checks.h"
+#include "torch-ext/binding/gating.h"
 #include "torch-ext/binding/layout.h"
 #include "torch-ext/binding/operator.h"
 #include "torch-ext/binding/weight.h"
@@ -30,146 +32,210 @@ Tensor wide_matmul(const Tensor& a, const Tensor& b) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
-class LinearInputs {
+// The rows that the layers read, checked.
+class TokenInputs {
  public:
-  LinearInputs(const Tensor& input_tensor, const OptionalTensor& scale_tensor, const Tensor& codes,
-               const OptionalTensor& weight_scale, const OptionalTensor& weight_block_scale,
-               int64_t encoding, const OptionalTensor& bias_tensor, int64_t dtype)
-      : input_("input", input_tensor),
-        input_scale_("input_scale", scale_tensor),
-        bias_("bias", bias_tensor),
-        of_weight_(codes, weight_scale, weight_block_scale, encoding, input_),
-        dtype_(dtype_of(dtype, input_scale_ ? aoti_torch_dtype_bfloat16() : input_.dtype)) {
-    const Weight& weight = of_weight_.weight;
-    if (!input_scale_) {
-      check_rows(input_);
-    } else {
-      check_codes();
+  const View input, scale;
+  const int32_t result_dtype;
+
+  TokenInputs(const Tensor& input_tensor, const OptionalTensor& scale_tensor, int64_t dtype)
+      : input("input", input_tensor),
+        scale("input_scale", scale_tensor),
+        result_dtype(dtype_of(dtype, scale ? aoti_torch_dtype_bfloat16() : input.dtype)) {
+    if (!scale) {
+      check_rows(input);
+      return;
     }
-    if (input_.rank == 0 || input_.width != weight.width) {
-      refuse(input_.name, "must have the weight's width, " + std::to_string(weight.width) +
-                              ", not shape " + shape_of(input_));
+    if (input.dtype != aoti_torch_dtype_float8_e4m3fn()) {
+      refuse(input.name, "must have dtype torch.float8_e4m3fn");
     }
-    if (bias_) {
-      check_device(bias_, input_);
-      check_dtype(bias_, input_, Dtypes::kAnyFloat);
-      check_shape(bias_, {weight.rows});
-    }
+    check_device(scale, input);
+    if (scale.dtype != aoti_torch_dtype_float32()) refuse(scale.name, "must have dtype float32");
+    if (input.rank > 0 && !has_one_scale()) check_shape(scale, input.shape_with(1));
   }
 
-  Tensor allocate() const { return input_.new_tensor(result_shape(), dtype_); }
-
-  void check_out(const View& out) const {
-    check_device(out, input_);
-    if (out.dtype != dtype_) refuse(out.name, "must have the input's dtype, or out_dtype if given");
-    check_shape(out, result_shape());
-    check_writes(
-        {out}, {},
-        {input_, input_scale_, of_weight_.data, of_weight_.scale, of_weight_.block_scale, bias_});
-  }
-
-  // `out` has dense rows that are evenly spaced.
-  void run(const View& out) {
-    if (out.rows() == 0 || out.width == 0) return;
-    const View rows = copies_.with_even_rows(input_);
-    const Product product{of_weight_.weight, tokens_of(rows), results_of(out)};
-    Layout(input_).on_device([&](Stream stream) {
-      if (suits_matmul(product, stream)) return run_matmul(product, *rows.tensor, stream);
-      multiply(product, stream);
-    });
-  }
-
- private:
-  Sizes result_shape() const { return input_.shape_with(of_weight_.weight.rows); }
-
-  bool has_one_scale() const { return input_scale_.rows() * input_scale_.width == 1; }
-
-  void check_codes() const {
-    if (input_.dtype != aoti_torch_dtype_float8_e4m3fn()) {
-      refuse(input_.name, "must have dtype torch.float8_e4m3fn");
-    }
-    check_device(input_scale_, input_);
-    if (input_scale_.dtype != aoti_torch_dtype_float32()) {
-      refuse(input_scale_.name, "must have dtype float32");
-    }
-    if (input_.rank > 0 && !has_one_scale()) check_shape(input_scale_, input_.shape_with(1));
-  }
-
-  Tokens tokens_of(const View& rows) {
-    Tokens tokens{static_cast<TokenType>(rows.kernel_dtype()), rows.rows(), rows.data,
-                  *DenseCopies::row_stride(rows) * rows.element_bytes};
-    if (input_scale_) {
-      const View scales = has_one_scale() ? input_scale_ : copies_.with_even_rows(input_scale_);
+  // Gives the product its tokens, and calls `launch(rows, stream)` unless there are none.
+  template <class Launch>
+  void run(Product& product, Launch launch) {
+    if (input.rows() == 0) return;
+    const View rows = copies_.with_even_rows(input);
+    Tokens& tokens = product.tokens;
+    tokens = {static_cast<TokenType>(rows.kernel_dtype()), rows.rows(), int(rows.width), rows.data,
+              *DenseCopies::row_stride(rows) * rows.element_bytes};
+    if (scale) {
+      const View scales = has_one_scale() ? scale : copies_.with_even_rows(scale);
       tokens.type = TokenType::kFloat8;
       tokens.scale = reinterpret_cast<const float*>(scales.data);
       tokens.scale_stride = has_one_scale() ? 0 : *DenseCopies::row_stride(scales);
     }
-    return tokens;
+    Layout(input).on_device([&](Stream stream) { launch(*rows.tensor, stream); });
   }
 
-  Results results_of(const View& out) const {
-    Results results{out.data, out.kernel_dtype(), *DenseCopies::row_stride(out)};
-    if (bias_) {
-      results.bias = bias_.data;
-      results.bias_dtype = bias_.kernel_dtype();
-      results.bias_stride = bias_.strides[0];
-    }
-    return results;
-  }
+ private:
+  bool has_one_scale() const { return scale.rows() * scale.width == 1; }
 
-  void run_matmul(const Product& product, const Tensor& rows, Stream stream) const {
-    const Weight& weight = product.weight;
-    const int64_t all_tokens = product.tokens.count;
-    Tensor matrix = torch::stable::reshape(rows, {all_tokens, int64_t{weight.width}});
-    const int64_t row_step = step_for(weight.rows, kPieceValues / weight.width);
-    const int64_t token_step = step_for(all_tokens, kPieceSums / row_step);
-    const Tensor piece = input_.new_tensor({row_step, weight.width}, input_.dtype);
-    const Tensor transposed = torch::stable::transpose(piece, 0, 1);
-    for (int64_t row = 0; row < weight.rows; row += row_step) {
-      decode(weight, {row, row_step}, /*scales_rows=*/false, static_cast<char*>(piece.data_ptr()),
-             input_.kernel_dtype(), stream);
-      for (int64_t token = 0; token < all_tokens; token += token_step) {
-        const Range tokens{token, std::min(token_step, all_tokens - token)};
-        const Tensor sums =
-            wide_matmul(torch::stable::narrow(matrix, 0, token, tokens.count), transposed);
-        finish(product, static_cast<const float*>(sums.data_ptr()), row_step, tokens,
-               {row, std::min(row_step, weight.rows - row)}, stream);
-      }
-    }
-  }
-
-  // It cuts `count` into equal parts of about `most` or less.
-  static int64_t step_for(int64_t count, int64_t most) {
-    const int64_t parts = (count - 1) / std::max<int64_t>(most, 1) + 1;
-    return round_up((count - 1) / parts + 1, kMatmulRowMultiple);
-  }
-
-  const View input_, input_scale_, bias_;
-  const WeightInputs of_weight_;
-  const int32_t dtype_;
   DenseCopies copies_;
 };
+
+// A weight and its bias, checked.
+struct LayerInputs : WeightInputs {
+  const View bias;
+  const TokenInputs& tokens;
+
+  LayerInputs(const TokenInputs& tokens, const Tensor& codes, const OptionalTensor& weight_scale,
+              const OptionalTensor& weight_block_scale, int64_t encoding,
+              const OptionalTensor& bias_tensor)
+      : WeightInputs(codes, weight_scale, weight_block_scale, encoding, tokens.input),
+        bias("bias", bias_tensor),
+        tokens(tokens) {
+    const View& input = tokens.input;
+    if (input.rank == 0 || input.width != weight.width) {
+      refuse(input.name, "must have the weight's width, " + std::to_string(weight.width) +
+                             ", not shape " + shape_of(input));
+    }
+    if (bias) {
+      check_device(bias, input);
+      check_dtype(bias, input, Dtypes::kAnyFloat);
+      check_shape(bias, {weight.rows});
+    }
+  }
+
+  Sizes result_shape() const { return tokens.input.shape_with(weight.rows); }
+  Tensor allocate() const { return tokens.input.new_tensor(result_shape(), tokens.result_dtype); }
+
+  // `out` has dense rows that are evenly spaced.
+  Layer writing_to(const View& out) const {
+    Results results{out.data, out.kernel_dtype(), *DenseCopies::row_stride(out)};
+    if (bias) {
+      results.bias = bias.data;
+      results.bias_dtype = bias.kernel_dtype();
+      results.bias_stride = bias.strides[0];
+    }
+    return {weight, results};
+  }
+};
+
+// It cuts `count` into equal parts of about `most` or less.
+int64_t step_for(int64_t count, int64_t most) {
+  const int64_t parts = (count - 1) / std::max<int64_t>(most, 1) + 1;
+  return round_up((count - 1) / parts + 1, kMatmulRowMultiple);
+}
+
+void run_matmul(const Product& product, const Tensor& rows, Stream stream) {
+  const View input("input", rows);
+  const Weight& weight = product.first_weight();
+  const int64_t all_tokens = product.tokens.count;
+  Tensor matrix = torch::stable::reshape(rows, {all_tokens, int64_t{weight.width}});
+  const int64_t row_step = step_for(weight.rows, kPieceValues / weight.width);
+  const int64_t token_step = step_for(all_tokens, kPieceSums / row_step);
+  const Tensor piece = input.new_tensor({row_step, weight.width}, input.dtype);
+  const Tensor transposed = torch::stable::transpose(piece, 0, 1);
+  for (int64_t row = 0; row < weight.rows; row += row_step) {
+    decode(weight, {row, row_step}, /*scales_rows=*/false, static_cast<char*>(piece.data_ptr()),
+           input.kernel_dtype(), stream);
+    for (int64_t token = 0; token < all_tokens; token += token_step) {
+      const Range tokens{token, std::min(token_step, all_tokens - token)};
+      const Tensor sums =
+          wide_matmul(torch::stable::narrow(matrix, 0, token, tokens.count), transposed);
+      finish(product, {static_cast<const float*>(sums.data_ptr()), row_step}, tokens,
+             {row, std::min(row_step, weight.rows - row)}, stream);
+    }
+  }
+}
+
+void run_layer(TokenInputs& tokens, const LayerInputs& layer, const View& out) {
+  if (out.width == 0) return;
+  Product product;
+  product.layers[0] = layer.writing_to(out);
+  tokens.run(product, [&](const Tensor& rows, Stream stream) {
+    if (suits_matmul(product, stream)) return run_matmul(product, rows, stream);
+    multiply(product, stream);
+  });
+}
+
+void run_layers(TokenInputs& tokens, Product& product) {
+  const Weight& first = product.first_weight();
+  for (int i = 0; i < product.count; ++i) {
+    const Weight& weight = product.layers[i].weight;
+    if (weight.rows == 0) refuse("weight", "must have rows");
+    if (first.scheme == Scheme::kFp8Groups &&
+        weight.scale_group_stride != first.scale_group_stride) {
+      refuse("weight_scale", "must have the same layout in each layer");
+    }
+  }
+  tokens.run(product, [&](const Tensor&, Stream stream) { multiply(product, stream); });
+}
 
 #define NORMKERN_LINEAR \
   Tensor input, OptionalTensor input_scale, NORMKERN_WEIGHT, OptionalTensor bias, int64_t dtype
 
 Tensor linear_new(NORMKERN_LINEAR) {
-  LinearInputs inputs(input, input_scale, codes, weight_scale, weight_block_scale, encoding, bias,
-                      dtype);
-  const Tensor out = inputs.allocate();
-  inputs.run(View("out", out));
+  TokenInputs tokens(input, input_scale, dtype);
+  const LayerInputs layer(tokens, codes, weight_scale, weight_block_scale, encoding, bias);
+  const Tensor out = layer.allocate();
+  run_layer(tokens, layer, {"out", out});
   return out;
 }
 
 void linear_out(Tensor out_tensor, NORMKERN_LINEAR) {
-  LinearInputs inputs(input, input_scale, codes, weight_scale, weight_block_scale, encoding, bias,
-                      dtype);
+  TokenInputs tokens(input, input_scale, dtype);
+  const LayerInputs layer(tokens, codes, weight_scale, weight_block_scale, encoding, bias);
   const View out("out", out_tensor);
-  inputs.check_out(out);
-  if (DenseCopies::row_stride(out)) return inputs.run(out);
-  const Tensor dense = inputs.allocate();
-  inputs.run(View("out", dense));
+  check_device(out, tokens.input);
+  if (out.dtype != tokens.result_dtype) {
+    refuse(out.name, "must have the input's dtype, or out_dtype if given");
+  }
+  check_shape(out, layer.result_shape());
+  check_writes(
+      {out}, {},
+      {tokens.input, tokens.scale, layer.data, layer.scale, layer.block_scale, layer.bias});
+  if (DenseCopies::row_stride(out)) return run_layer(tokens, layer, out);
+  const Tensor dense = layer.allocate();
+  run_layer(tokens, layer, {"out", dense});
   torch::stable::copy_(out_tensor, dense);
+}
+
+// One of several layers, which share an encoding.
+#define NORMKERN_LAYER(Codes, name) \
+  Codes name, OptionalTensor name##_scale, OptionalTensor name##_blocks, OptionalTensor name##_bias
+
+std::tuple<Tensor, Tensor, OptionalTensor> joined_linear(Tensor input, OptionalTensor input_scale,
+                                                         NORMKERN_LAYER(Tensor, first),
+                                                         NORMKERN_LAYER(Tensor, second),
+                                                         NORMKERN_LAYER(OptionalTensor, third),
+                                                         int64_t encoding, int64_t dtype) {
+  TokenInputs tokens(input, input_scale, dtype);
+  std::optional<LayerInputs> layers[kMostLayers];
+  layers[0].emplace(tokens, first, first_scale, first_blocks, encoding, first_bias);
+  layers[1].emplace(tokens, second, second_scale, second_blocks, encoding, second_bias);
+  if (third) layers[2].emplace(tokens, *third, third_scale, third_blocks, encoding, third_bias);
+  Product product;
+  product.count = third ? 3 : 2;
+  OptionalTensor results[kMostLayers];
+  for (int i = 0; i < product.count; ++i) {
+    results[i] = layers[i]->allocate();
+    product.layers[i] = layers[i]->writing_to({"out", results[i]});
+  }
+  run_layers(tokens, product);
+  return {*results[0], *results[1], results[2]};
+}
+
+Tensor gated_linear(Tensor input, NORMKERN_LAYER(Tensor, gate), NORMKERN_LAYER(Tensor, up),
+                    int64_t encoding, NORMKERN_GATING) {
+  const OptionalTensor no_scale;
+  TokenInputs tokens(input, no_scale, 0);
+  const LayerInputs of_gate(tokens, gate, gate_scale, gate_blocks, encoding, gate_bias);
+  const LayerInputs of_up(tokens, up, up_scale, up_blocks, encoding, up_bias);
+  if (of_up.weight.rows != of_gate.weight.rows) refuse("up", "must have as many rows as the gate");
+  const Tensor result = of_gate.allocate();
+  const View out("out", result);
+  Product product{{},
+                  {of_gate.writing_to(out), of_up.writing_to(out)},
+                  2,
+                  /*is_gated=*/true,
+                  checked_gating(activation, position, limit, alpha, up_offset)};
+  run_layers(tokens, product);
+  return result;
 }
 
 Tensor decode_weight(NORMKERN_WEIGHT, int64_t first, int64_t count, int64_t dtype) {
@@ -194,6 +260,8 @@ Tensor decode_weight(NORMKERN_WEIGHT, int64_t first, int64_t count, int64_t dtyp
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   implement<&linear_new>(library, "quantized_linear");
   implement<&linear_out>(library, "quantized_linear_out");
+  implement<&joined_linear>(library, "joined_linear");
+  implement<&gated_linear>(library, "gated_linear");
   implement<&decode_weight>(library, "decode_weight");
 }
 

@@ -34,12 +34,18 @@ class DenseCopies {
   std::list<Tensor> copies_;  // A list, because views point into it.
 };
 
+// A matrix, or with a `rank` of 3 a stack of them. `weight` is then the first.
 struct WeightInputs {
   View data, scale, block_scale;
   Weight weight;
+  int64_t matrix_stride = 0, scale_matrix_stride = 0;
 
+  WeightInputs(const View& data, const View& scale, const View& block_scale, int64_t encoding,
+               const View& beside, int rank);
   WeightInputs(const Tensor& codes, const OptionalTensor& weight_scale,
-               const OptionalTensor& weight_block_scale, int64_t encoding, const View& beside);
+               const OptionalTensor& weight_block_scale, int64_t encoding, const View& beside)
+      : WeightInputs({"weight", codes}, {"weight_scale", weight_scale},
+                     {"weight_block_scale", weight_block_scale}, encoding, beside, 2) {}
 
  private:
   void bind_scale();
@@ -71,19 +77,20 @@ inline std::optional<int64_t> DenseCopies::row_stride(const View& view) {
   return stride.value_or(view.width);
 }
 
-inline void check_shape(const View& view, const Sizes& shape) {
-  if (std::equal(shape.begin(), shape.end(), view.sizes, view.sizes + view.rank)) return;
-  std::string wanted;
-  for (const int64_t size : shape) wanted += (wanted.empty() ? "" : ", ") + std::to_string(size);
-  refuse(view.name, "must have shape [" + wanted + "], not " + shape_of(view));
+inline std::string text_of(const Sizes& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
 }
 
-inline WeightInputs::WeightInputs(const Tensor& codes, const OptionalTensor& weight_scale,
-                                  const OptionalTensor& weight_block_scale, int64_t encoding,
-                                  const View& beside)
-    : data("weight", codes),
-      scale("weight_scale", weight_scale),
-      block_scale("weight_block_scale", weight_block_scale) {
+inline void check_shape(const View& view, const Sizes& shape) {
+  if (std::equal(shape.begin(), shape.end(), view.sizes, view.sizes + view.rank)) return;
+  refuse(view.name, "must have shape " + text_of(shape) + ", not " + shape_of(view));
+}
+
+inline WeightInputs::WeightInputs(const View& data, const View& scale, const View& block_scale,
+                                  int64_t encoding, const View& beside, int rank)
+    : data(data), scale(scale), block_scale(block_scale) {
   const Encoding options = Format::unpack(encoding);
   weight.scheme = options.scheme;
   weight.swizzled = options.swizzled;
@@ -96,19 +103,20 @@ inline WeightInputs::WeightInputs(const Tensor& codes, const OptionalTensor& wei
     refuse(data.name, "must have dtype torch.float8_e4m3fn");
   }
   const int64_t width = data.width * (weight.four_bits() ? 2 : 1);
-  if (data.rank != 2 || width == 0 || width > kMaxWidth) {
+  if (data.rank != rank || width == 0 || width > kMaxWidth) {
     refuse(data.name, "must be a matrix, not have shape " + shape_of(data));
   }
   if (width % (1 << weight.group_shift) != 0) {
     refuse(data.name, "must have whole blocks, not a width of " + std::to_string(width));
   }
-  weight.rows = data.rows();
+  weight.rows = data.sizes[rank - 2];
   weight.width = width;
   bind_scale();
   bind_block_scale();
-  const View rows = copies_.with_even_rows(data);
+  const View rows = data.width == 1 || data.strides[rank - 1] == 1 ? data : copies_.of(data);
   weight.data = rows.data;
-  weight.stride = *DenseCopies::row_stride(rows);
+  weight.stride = weight.rows > 1 ? rows.strides[rank - 2] : rows.width;
+  if (rank == 3 && rows.sizes[0] > 1) matrix_stride = rows.strides[0];
 }
 
 inline void WeightInputs::bind_scale() {
@@ -118,9 +126,13 @@ inline void WeightInputs::bind_scale() {
   weight.scale = reinterpret_cast<const float*>(scale.data);
   const bool has_groups = weight.scheme == Scheme::kFp8Groups;
   if (!has_groups && scale.rows() * scale.width == 1) return;
-  check_shape(scale, {weight.rows, has_groups ? weight.width >> weight.group_shift : 1});
-  weight.scale_row_stride = scale.strides[0];
-  weight.scale_group_stride = scale.strides[1];
+  Sizes shape = data.shape_with(has_groups ? weight.width >> weight.group_shift : 1);
+  const bool is_for_matrices = data.rank == 3 && scale.rank == 3 && scale.sizes[1] == 1;
+  if (is_for_matrices) shape[1] = 1;
+  check_shape(scale, shape);
+  if (data.rank == 3) scale_matrix_stride = scale.strides[0];
+  weight.scale_row_stride = is_for_matrices ? 0 : scale.strides[data.rank - 2];
+  weight.scale_group_stride = scale.strides[data.rank - 1];
 }
 
 inline void WeightInputs::bind_block_scale() {
@@ -135,9 +147,9 @@ inline void WeightInputs::bind_block_scale() {
                                       : "must have dtype torch.float8_e8m0fnu");
   }
   const int64_t blocks = weight.width >> weight.group_shift;
-  check_shape(block_scale, weight.swizzled ? Sizes{round_up(weight.rows, kTileRows),
+  check_shape(block_scale, weight.swizzled ? Sizes{round_up(data.rows(), kTileRows),
                                                    round_up(blocks, kTileScales)}
-                                           : Sizes{weight.rows, blocks});
+                                           : data.shape_with(blocks));
   const bool is_addressable = weight.swizzled ? block_scale.tensor->is_contiguous()
                                               : !!DenseCopies::row_stride(block_scale);
   const View rows = is_addressable ? block_scale : copies_.of(block_scale);

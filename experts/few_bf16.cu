@@ -1,0 +1,10 @@
+#include "experts/kernels.h"
+#include "experts/multipliers.cuh"
+
+namespace normkern {
+
+void project_few_bf16(const Projection& projection, WeightLayout layout, const Launcher& launcher) {
+  project_few<BFloat, Bf16Columns>(projection, layout, launcher);
+}
+
+}  // namespace normkern

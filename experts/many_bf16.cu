@@ -1,0 +1,11 @@
+#include "experts/kernels.h"
+#include "experts/many.cuh"
+
+namespace normkern {
+
+void project_many_bf16(const Projection& projection, const SortedSlots& sorted, WeightLayout layout,
+                       const Launcher& launcher) {
+  project_many<BFloat>(projection, sorted, layout, launcher);
+}
+
+}  // namespace normkern
