@@ -19,9 +19,7 @@ struct PlainRows : StagedInRows<256> {
       : copier([&](int own) { return weight.data + rows.row(own) * weight.stride; }),
         width(weight.width) {}
 
-  NORMKERN_DEVICE void fill(char* stage, int column, int part) const {
-    if (part == 0) copier.start(stage, column, width);
-  }
+  NORMKERN_DEVICE void start(char* stage, int column) const { copier.start(stage, column, width); }
 };
 
 // A transposed weight stays so in its stage, where each line is a column.
@@ -36,8 +34,7 @@ struct PlainTransposed : StagedInRows<256> {
         column_stride(rows.projection.stack.column_stride),
         width(weight.width) {}
 
-  NORMKERN_DEVICE void fill(char* stage, int first_column, int part) const {
-    if (part > 0) return;
+  NORMKERN_DEVICE void start(char* stage, int first_column) const {
 #pragma unroll
     for (int first = 0; first < kStageColumns; first += kTileThreads / kLineVectors) {
       const int line = first + threadIdx.x / kLineVectors, column = first_column + line;
@@ -46,10 +43,12 @@ struct PlainTransposed : StagedInRows<256> {
     }
   }
 
-  static NORMKERN_DEVICE uint4 load(const char* stage, int row, int part) {
-    const int lane = threadIdx.x % kWarp;
-    const int line = 16 * part + lane % 16, vector = row / kChunk + lane / 16;
-    return load_matrices<true>(stage + staged_at(line, vector, kLineBytes));
+  static NORMKERN_DEVICE unsigned place_of(unsigned lane, unsigned first_row) {
+    return staged_at(lane % 16, first_row / kChunk + lane / 16, kLineBytes);
+  }
+
+  static NORMKERN_DEVICE uint4 load(const char* stage, unsigned place, int row, int part) {
+    return load_matrices<true>(stage + (place ^ 2 * row) + 16 * part * kLineBytes);
   }
 };
 

@@ -12,14 +12,19 @@ namespace normkern {
 constexpr int kStageVectors = kStageColumns / kChunk;
 constexpr int kStageRowBytes = 16 * kStageVectors;
 constexpr int kTileThreads = 256;
-// A stage is multiplied in this many parts. The next one is filled in as many, between them.
-constexpr int kStageParts = kStageColumns / 16;
+constexpr int kStageParts = kStageColumns / 16;  // One instruction takes the columns of a part.
 // Where a format scales sums, each run of this many columns has a factor.
 constexpr int kScaledColumns = 32;
 
 // Each line has its vectors in another order, so that eight lines of one vector use all banks.
-NORMKERN_DEVICE int staged_at(int line, int vector, int line_bytes = kStageRowBytes) {
+NORMKERN_DEVICE unsigned staged_at(unsigned line, unsigned vector,
+                                   unsigned line_bytes = kStageRowBytes) {
   return line * line_bytes + (vector ^ line % 8) * 16;
+}
+
+// From a lane's place in the first part of some lines, that in another part of later lines.
+NORMKERN_DEVICE unsigned moved(unsigned place, int lines, int part) {
+  return (place ^ 32 * part) + lines * kStageRowBytes;
 }
 
 // Starts the copy of 16 bytes, or of zeros.
@@ -70,13 +75,14 @@ struct RowCopier {
     const bool exists = column < width;
 #pragma unroll
     for (int i = 0; i < kCount / kRowsAtOnce; ++i) {
-      start_copy(stage + staged_at(line(i), vector), rows[i] + (exists ? 2 * column : 0), exists);
+      start_copy(stage + moved(staged_at(line(0), vector), i * kRowsAtOnce, 0),
+                 rows[i] + (exists ? 2 * column : 0), exists);
     }
   }
 };
 
-// A source of weights has `fill(stage, column, part)`, which is called for each part of each stage
-// in turn, and `load(stage, row, part)`, which gives 16 rows of one part as two tiles of 8.
+// A source of weights has `start(stage, column)` and `finish(stage, column)`, which together fill
+// the stages in turn. `load` gives a warp's 16 rows from `row` on, as two tiles of 8.
 template <int kRowCount>
 struct StagedInRows {
   static constexpr int kRows = kRowCount;
@@ -84,11 +90,16 @@ struct StagedInRows {
   static constexpr bool kScalesSums = false;
   static constexpr float kUnit = 1.0f;
 
-  static NORMKERN_DEVICE uint4 load(const char* stage, int row, int part) {
-    const int lane = threadIdx.x % kWarp;
-    return load_matrices(stage +
-                         staged_at(row + lane / 16 * 8 + lane % 8, 2 * part + lane / 8 % 2));
+  static NORMKERN_DEVICE unsigned place_of(unsigned lane, unsigned first_row) {
+    return staged_at(first_row + lane / 16 * 8 + lane % 8, lane / 8 % 2);
   }
+
+  static NORMKERN_DEVICE uint4 load(const char* stage, unsigned place, int row, int part) {
+    return load_matrices(stage + moved(place, row, part));
+  }
+
+  NORMKERN_DEVICE void start(char*, int) const {}
+  NORMKERN_DEVICE void finish(char*, int) const {}
 };
 
 // fp16 lacks the range of MX scales, so they are applied to the sums.
@@ -111,7 +122,7 @@ struct Decoded : StagedInRows<Format::kScalesSums ? 128 : 256> {
   static constexpr int kStageBytes = Base::kStageBytes + kFactors * sizeof(float);
   static constexpr float kUnit = std::is_same_v<T, BFloat> ? Format::kUnit : 1.0f;
   static constexpr int kInRow = kStageColumns / Format::kColumns;
-  static constexpr int kPieces = kRows * kInRow / kTileThreads;
+  static constexpr int kLinesAtOnce = kTileThreads / kInRow, kPieces = kRows / kLinesAtOnce;
 
   const Weight& layout;  // Its scales lie as those of `weight` do.
   const int end;
@@ -132,19 +143,23 @@ struct Decoded : StagedInRows<Format::kScalesSums ? 128 : 256> {
     }
   }
 
-  NORMKERN_DEVICE void fill(char* stage, int first_column, int part) {
-    if (part % (kStageParts / kPieces) != 0) return;
-    const int i = part / (kStageParts / kPieces);
+  NORMKERN_DEVICE void finish(char* stage, int first_column) {
+    const unsigned place = staged_at(line(0), own_column() / kChunk);
 #pragma unroll
-    for (int vector = 0; vector < Format::kColumns / kChunk; ++vector) {
-      const auto pair = [&](int word) { return neighbours(pieces[i], vector * kChunk + 2 * word); };
-      *reinterpret_cast<uint4*>(stage + staged_at(line(i), own_column() / kChunk + vector)) = {
-          pair(0), pair(1), pair(2), pair(3)};
+    for (int i = 0; i < kPieces; ++i) {
+#pragma unroll
+      for (int vector = 0; vector < Format::kColumns / kChunk; ++vector) {
+        const auto pair = [&](int word) {
+          return neighbours(pieces[i], vector * kChunk + 2 * word);
+        };
+        char* const to = stage + (place ^ 16 * vector) + i * kLinesAtOnce * kStageRowBytes;
+        *reinterpret_cast<uint4*>(to) = {pair(0), pair(1), pair(2), pair(3)};
+      }
+      if (kScalesSums && own_column() % kScaledColumns == 0) {
+        factors(stage, own_column())[line(i)] = Format::factor_of_sums(pieces[i].scales);
+      }
+      fetch(i, first_column + kStageColumns);
     }
-    if (kScalesSums && own_column() % kScaledColumns == 0) {
-      factors(stage, own_column())[line(i)] = Format::factor_of_sums(pieces[i].scales);
-    }
-    fetch(i, first_column + kStageColumns);
   }
 
   // Those of all rows, for that column of the stage.
@@ -153,7 +168,7 @@ struct Decoded : StagedInRows<Format::kScalesSums ? 128 : 256> {
   }
 
  private:
-  static NORMKERN_DEVICE int line(int i) { return (i * kTileThreads + threadIdx.x) / kInRow; }
+  static NORMKERN_DEVICE int line(int i) { return i * kLinesAtOnce + threadIdx.x / kInRow; }
   static NORMKERN_DEVICE int own_column() { return threadIdx.x % kInRow * Format::kColumns; }
 
   NORMKERN_DEVICE void fetch(int i, int first_column) {

@@ -10,8 +10,7 @@ namespace normkern {
 // `partial` is [parts, M, N], or null if there is one part.
 template <class Source, class T>
 __global__ void __launch_bounds__(kTileThreads, 1)
-    tiled_kernel(const __grid_constant__ Product product, int part_columns,
-                 float* partial) {
+    tiled_kernel(const __grid_constant__ Product product, int part_columns, float* partial) {
 #if __CUDA_ARCH__ >= 800
   const Layer& layer = product.layers[0];
   const Weight& weight = layer.weight;
@@ -63,14 +62,16 @@ void multiply_in_tiles(const Product& product, const Launcher& launcher) {
   const Range tokens{0, product.tokens.count};
   with_format(weight, [&](auto format) {
     using Source = typename SourceOf<decltype(format), T>::Type;
-    const int64_t row_groups = ceil_div(weight.rows, Source::kRows), token_groups = ceil_div(tokens.count, kTileTokens);
-    const int part_columns = plan_part_columns(row_groups * token_groups, weight.width, launcher.device);
+    const int64_t row_groups = ceil_div(weight.rows, Source::kRows),
+                  token_groups = ceil_div(tokens.count, kTileTokens);
+    const int part_columns =
+        plan_part_columns(row_groups * token_groups, weight.width, launcher.device);
     const int parts = ceil_div(weight.width, part_columns);
     const int64_t stride = partial_stride(weight);
     float* const partial =
         parts > 1 ? launcher.stream.borrow<float>(parts * tokens.count * stride) : nullptr;
-    launch_tiles<Stage<Source>[2]>(tiled_kernel<Source, T>, dim3(row_groups, parts, token_groups), launcher, product,
-                                   part_columns, partial);
+    launch_tiles<Stage<Source>[2]>(tiled_kernel<Source, T>, dim3(row_groups, parts, token_groups),
+                                   launcher, product, part_columns, partial);
     if (partial)
       finish(product, {partial, stride, parts}, tokens, {0, weight.rows}, launcher.stream);
   });

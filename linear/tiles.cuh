@@ -18,10 +18,14 @@ template <class Source, class T>
 struct WarpTile {
   static constexpr int kRows = Source::kRows / 4, kTokens = kTileTokens / 2;
   static constexpr int kRowTiles = kRows / 8, kTokenTiles = kTokens / 16;
+  // The code for sm_12x would spill if it loaded further ahead.
+  static constexpr int kPartsAtOnce = kIsSm12x ? kScaledColumns / 16 : kStageParts;
 
-  const int lane = threadIdx.x % kWarp;
+  const unsigned lane = threadIdx.x % kWarp;
   const int first_row = threadIdx.x / kWarp % 4 * kRows,
             first_token = threadIdx.x / kWarp / 4 * kTokens;
+  const unsigned token_place = staged_at(first_token + lane % 16, lane / 16);
+  const unsigned row_place = Source::place_of(lane, first_row);
   Sums sums[kTokenTiles][kRowTiles], unscaled[kTokenTiles][kRowTiles];
 
   NORMKERN_DEVICE void add(Stage<Source>& stage, int part) {
@@ -29,12 +33,11 @@ struct WarpTile {
     uint4 tokens[kTokenTiles];
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
-      const int place = staged_at(first_token + 16 * i + lane % 16, 2 * part + lane / 16);
-      tokens[i] = load_matrices(stage.tokens + place);
+      tokens[i] = load_matrices(stage.tokens + moved(token_place, 16 * i, part));
     }
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; tile += 2) {
-      const uint4 rows = Source::load(stage.weights, first_row + 8 * tile, part);
+      const uint4 rows = Source::load(stage.weights, row_place, 8 * tile, part);
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         to[i][tile] = multiply_add<T>(tokens[i], rows.x, rows.y, to[i][tile]);
@@ -73,19 +76,23 @@ struct WarpTile {
                                    const RowCopier<kTileTokens>& tokens, int count, int column,
                                    int end) {
     tokens.start(stages[0].tokens, column, end);
-#pragma unroll
-    for (int part = 0; part < kStageParts; ++part) source.fill(stages[0].weights, column, part);
+    source.start(stages[0].weights, column);
+    source.finish(stages[0].weights, column);
     for (int turn = 0; column < end; turn ^= 1) {
       Stage<Source>&stage = stages[turn], &next = stages[turn ^ 1];
       wait_for_copies();
       __syncthreads();
       column += kStageColumns;
       tokens.start(next.tokens, column, end);
-#pragma unroll
-      for (int part = 0; part < kStageParts; ++part) {
-        source.fill(next.weights, column, part);
-        if (first_token < count) add(stage, part);
+      source.start(next.weights, column);
+      // Two warps share each tensor core, and one decodes while the other multiplies.
+      const bool decodes_first = first_token > 0;
+      if (decodes_first) source.finish(next.weights, column);
+      if (first_token < count) {
+#pragma unroll kPartsAtOnce
+        for (int part = 0; part < kStageParts; ++part) add(stage, part);
       }
+      if (!decodes_first) source.finish(next.weights, column);
     }
     wait_for_copies();
     __syncthreads();

@@ -323,8 +323,8 @@ def test_a_block_with_processors_and_optional_parts(fp8, device):
     x, text = (each.to(device, torch.bfloat16) for each in (*args, *kwargs.values()))
     with Launches() as seen:
         result = fused(x, encoder_hidden_states=text)
-    # Of the ten layers, five read a norm's result.
-    assert (seen.counts["layernorm_quant"], seen.counts["quantize"]) == (3, 5)
+    # Of the ten layers, five read a norm's result, and two share a launch on the text.
+    assert (seen.counts["layernorm_quant"], seen.counts["quantize"]) == (3, 4)
     assert torch.equal(result, unfused(x, encoder_hidden_states=text))
 
 

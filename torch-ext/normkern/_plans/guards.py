@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -80,31 +80,14 @@ def direct_linear(
     return names.function(name, ["module", "x"], lines)
 
 
-def direct_stock(
-    name: str, holder: type, mark: str, suits: Callable[[Any], bool]
-) -> Callable[[Any, Any], Any]:
-    """`module(x)`, by its class's forward if `suits(x)`.
+def of_bare(cls: type[nn.Module], result: str = "True") -> Callable[[Any, Any], Any]:
+    """A site's check that the callee is of that class, and that a call runs only its forward.
 
-    Its own forward has to be bound to a `holder`, and to have the attribute `mark`.
+    It then returns `result`, an expression in which the callee is `module`.
     """
-    names = Namespace(["module", "x"])
-    tests = [
-        f"{names.name(suits)}(x)",
-        f"isinstance(module, {names.name(nn.Module)})",
-        *without_hooks(names, "module"),
-        f"type(forward := module_state.get('forward')) is {names.name(MethodType)}",
-        f"type(forward.__self__) is {names.name(holder)}",
-        f"{mark!r} in forward.__func__.__dict__",
-    ]
-    lines = [*all_of(tests, "type(module).forward(module, x)"), "return module(x)"]
-    return names.function(name, ["module", "x"], lines)
-
-
-def of_bare(cls: type[nn.Module], attribute: str, expected: Any) -> Callable[[Any, Any], Any]:
-    """A site's check: the callee is of that class, has that value, and runs only its forward."""
     names = Namespace(["owner", "module"])
-    tests = [*_is_bare(names, cls), f"module_state[{attribute!r}] == {names.name(expected)}"]
-    return names.function("is_bare", ["owner", "module"], all_of(tests, "True"))
+    lines = all_of(list(_is_bare(names, cls)), result)
+    return names.function("is_bare", ["owner", "module"], lines)
 
 
 def without_hooks(names: Namespace, module: str) -> Iterator[str]:

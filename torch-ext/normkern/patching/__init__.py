@@ -6,6 +6,7 @@ rewrite/   finds the patterns of `rules/` in a forward's source, and generates a
 steps/     the kinds of expression from which patterns are made
 fusing/    chooses kernels for the steps that the new forward has put off
 payoff     says whether a kernel is worth its host time
+dormancy   takes our forward off the modules that only get small inputs
 slots      swaps a module's method, and swaps it back
 """
 

@@ -19,6 +19,7 @@ from .._probe.standin import StandIn, parameter_shapes
 from ..quantization.experts import QuantizedExperts
 from ..quantization.linear import QuantizedLinear
 from . import payoff, slots
+from .dormancy import PeersByName, Watch
 from .methods import channel_norms, experts, gates, norms
 from .modules import named_modules, skipped_names
 from .notes import notes
@@ -63,6 +64,7 @@ def patch(model: Any, *, skip: Iterable[str] = (), fuse_small: bool = False) -> 
             _patch_experts(entry, skipped)
         if not entry.patched:  # An earlier call may have patched it, with less to skip.
             slots.remove(entry.module)
+    _let_go_dormant(chosen)
     return _report(entries)
 
 
@@ -71,6 +73,7 @@ def patch_rmsnorm(model: Any) -> Report:
     entries = _entries(named_modules(model), fuse_small=False)
     for entry in entries:
         _patch_norm(entry, rms_only=True)
+    _let_go_dormant([entry for entry in entries if entry.patched])
     return _report(entries)
 
 
@@ -93,9 +96,11 @@ class _Entry:
         self.name, self.module, self._fuses_small = name, module, fuses_small
         self.patched: list[str] = []
         self.skipped: list[str] = []
+        self.size: SizeRule | None = None
 
     def size_rule(self, pays_at_any_size: bool, otherwise: SizeRule) -> SizeRule | None:
-        return None if pays_at_any_size or self._fuses_small else otherwise
+        self.size = None if pays_at_any_size or self._fuses_small else otherwise
+        return self.size
 
     @contextmanager
     def attempt(self, is_expected: bool = False) -> Iterator[None]:
@@ -110,6 +115,13 @@ class _Entry:
 
 def _entries(modules: Mapping[str, nn.Module], fuse_small: bool) -> list[_Entry]:
     return [_Entry(*pair, fuse_small) for pair in modules.items() if not is_scripted(pair[1])]
+
+
+def _let_go_dormant(entries: list[_Entry]) -> None:
+    peers = PeersByName()
+    for entry in entries:
+        depends_on_size_alone = entry.size is not None and not entry.size.only_with_gradient
+        notes(entry.module).watch = Watch(peers.of(entry.name)) if depends_on_size_alone else None
 
 
 def _report(entries: list[_Entry]) -> Report:
@@ -177,7 +189,7 @@ def _patch_forward(entry: _Entry, rewriter: Rewriter) -> None:
         entry.skipped += rewrite.refusals
         notes(entry.module).generated.pop("forward", None)  # An earlier call may have made one.
         if rewrite.function is not None:
-            otherwise = payoff.of_forward(entry.module, len(rewrite.labels), rewrite.unfused)
+            otherwise = payoff.of_forward(entry.module, len(rewrite.labels))
             size = entry.size_rule(rewrite.pays_at_any_size, otherwise)
             slots.install(entry.module, "forward", rewrite.function, size)
             notes(entry.module).keep_rewrite(rewrite)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Protocol
 
 from torch import nn
 
 from .._plans.recording import Recording
+from .dormancy import Watch
 
 # The attribute that holds them. Without it our methods run the stock code, which is how `unpatch`
 # reaches those that another library has wrapped.
@@ -26,6 +28,7 @@ class Notes:
         self.generated: dict[Any, Any] = {}
         # What a probe last found of each replaced method. A verdict may last no longer than this.
         self.verdicts: dict[str, Any] = {}
+        self.watch: Watch | None = None  # If its forward may go dormant.
 
     def keep_rewrite(self, rewrite: Generated) -> None:
         """Of the forward. Those of processors were made for the model as it was before."""
@@ -39,6 +42,7 @@ class Notes:
     def __deepcopy__(self, memo: dict[int, Any]) -> Notes:
         duplicate = Notes()
         duplicate.generated, duplicate.verdicts = dict(self.generated), dict(self.verdicts)
+        duplicate.watch = copy.deepcopy(self.watch, memo)
         return duplicate
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,13 +7,13 @@ A method with no such kernel runs as it is written until its input is large.
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 REASON = "PyTorch's own ops are as fast on a tensor this small"
-SIZE_RULE = "_normkern_size_rule"  # The attribute of a method that has one.
 
 # A tensor is large if one pass over it keeps the GPU busy for as long as a launch keeps the host.
 _LAUNCH_SECONDS = 5e-6
@@ -27,7 +27,6 @@ class SizeRule(NamedTuple):
 
     growth: float = 1.0
     only_with_gradient: bool = False  # Which costs more, as our backward pass goes through Python.
-    unfused: Callable[..., Any] | None = None  # It runs the same ops as the stock method, sooner.
 
 
 class _LargeBytes(dict[int, float]):
@@ -46,19 +45,21 @@ class _LargeBytes(dict[int, float]):
 LARGE_BYTES = _LargeBytes()
 
 
-def is_small(x: Any, growth: float = 1.0) -> bool:
+def share_of_large(x: Any, growth: float) -> float:
+    """Below 1, the tensor is small."""
     try:
-        return type(x) is Tensor and x.nbytes * growth < LARGE_BYTES[x.get_device()]
+        large = type(x) is Tensor and LARGE_BYTES[x.get_device()]
+        return x.nbytes * growth / large if large else math.inf
     except RuntimeError:  # A sparse tensor has no size in bytes.
-        return False
+        return math.inf
 
 
-def of_forward(module: nn.Module, fusions: int, unfused: Callable[..., Any] | None) -> SizeRule:
+def of_forward(module: nn.Module, fusions: int) -> SizeRule:
     """For one whose fusions each replace few ops. They may work on what its Linears return."""
     linears = [child for child in module.children() if isinstance(child, nn.Linear)]
     growths = (each.out_features / each.in_features for each in linears if each.in_features)
     growth = max(growths, default=1.0)
     if len(linears) >= _LINEARS_PER_FUSION * fusions:
-        return SizeRule(growth, True, unfused)
+        return SizeRule(growth, True)
     # One wide tensor does not make the GPU the bottleneck of a model whose others are small.
-    return SizeRule(min(growth, 1.0), False, unfused)
+    return SizeRule(min(growth, 1.0), False)

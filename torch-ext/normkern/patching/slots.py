@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import math
 import sys
+import weakref
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
-from weakref import WeakValueDictionary
 
 from torch import is_grad_enabled, nn
 from torch.autograd import forward_ad
@@ -19,9 +20,10 @@ from .._plans import guards
 from .._probe.dependencies import is_from_torch
 from .._probe.isolation import Skip
 from .._probe.tracers import constant_in_traces, never_compiled_alone, tracer_tests
+from .dormancy import wake
 from .handle import MARK, UNSHARED, Handle, meant_by, module_of
 from .notes import NOTES, note, notes
-from .payoff import REASON, SIZE_RULE, SizeRule, is_small
+from .payoff import REASON, SizeRule, share_of_large
 
 Method = Callable[..., Any]
 
@@ -29,7 +31,7 @@ _PREFIX = "_normkern_"  # Of the attributes that a patched module gains.
 # A function attribute, which `functools.update_wrapper` also copies to other libraries' wrappers.
 _RUNS = "_normkern_runs"
 # One function serves all the layers of a kind, so that they can share a compiled graph.
-_methods: WeakValueDictionary[tuple[Any, ...], Method] = WeakValueDictionary()
+_methods: weakref.WeakValueDictionary[tuple[Any, ...], Method] = weakref.WeakValueDictionary()
 
 
 def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | None) -> None:
@@ -37,6 +39,7 @@ def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | 
 
     Without a `size`, it runs however small they are.
     """
+    wake(module)
     cls: type = type(module)
     stock, state = inspect.getattr_static(cls, name), vars(module)
     if not inspect.isfunction(stock):
@@ -74,7 +77,11 @@ def remove(module: nn.Module) -> None:
 
 
 def runs(module: nn.Module, replacement: Method) -> bool:
-    """Whether its forward is `replacement`, with no other library's wrapper around it."""
+    """Whether its forward is `replacement`, with no other library's wrapper around it.
+
+    The caller has a use for that forward, so a dormant one wakes.
+    """
+    wake(module)
     forward: Any = module.__dict__.get("forward")
     return _is_ours(forward) and forward.__func__.__dict__[_RUNS] is replacement
 
@@ -106,7 +113,7 @@ def _guarded(
     is_unchanged = guards.of_code({stock, inspect.unwrap(stock)})
     is_torchs, count_references = is_from_torch(stock), sys.getrefcount
     is_between_graphs, is_jit_tracing, is_transformed = tracer_tests()
-    growth, only_with_gradient, unfused = size or SizeRule()
+    growth, only_with_gradient = size or SizeRule()
     never_compiled_alone(module_of)
 
     # Dynamo cannot look into the classes that diffusers marks with `allow_in_graph`.
@@ -119,18 +126,15 @@ def _guarded(
     @functools.wraps(stock)
     def method(holder: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_compiling = is_dynamo_compiling() or is_between_graphs()
-        is_small_call = (
-            not is_compiling
-            and size is not None
-            and (not only_with_gradient or is_grad_enabled())
-            and is_small(args[0] if args else next(iter(kwargs.values()), None), growth)
-        )
+        share = math.inf
+        if size is not None and not is_compiling and (not only_with_gradient or is_grad_enabled()):
+            share = share_of_large(args[0] if args else next(iter(kwargs.values()), None), growth)
         # A small call runs PyTorch's own ops, which transforms know. A trace also records which
         # modules are called, and is compared with a second one that has no gradients.
         if (
             is_compiling
             or is_jit_tracing()
-            or (not is_small_call and (is_transformed() or forward_ad._current_level >= 0))
+            or (share >= 1 and (is_transformed() or forward_ad._current_level >= 0))
         ):
             module: Any = module_of(holder)
             if type(module) is cls and is_current():
@@ -144,14 +148,16 @@ def _guarded(
         if getattr(type(module), name) is not stock or not is_unchanged():
             note(module, f"its class's {name} has changed")
         elif (own := module.__dict__.get(NOTES)) is not None:
-            if not is_small_call:
+            watch = None if size is None else own.watch
+            has_news = watch is not None and share != watch.usual_share
+            if watch.runs_kernels(module, share, itself()) if has_news else share >= 1:
                 return replacement(module, *args, **kwargs)
             own.fallbacks.add(REASON)
-            return (unfused or stock)(module, *args, **kwargs)
         return getattr(type(module), name)(module, *args, **kwargs)
 
     method.__name__ = name  # By which a method is pickled.
-    vars(method).update({_RUNS: replacement, **({SIZE_RULE: size} if size else {})})
+    vars(method)[_RUNS] = replacement
+    itself = weakref.ref(method)
     return method
 
 
@@ -167,6 +173,7 @@ def _our_keys(state: dict[str, Any]) -> list[str]:
 
 def __getstate__(holder: Handle) -> Any:
     module = module_of(holder)
+    wake(module)  # Nothing would wake its copy.
     state = type(module).__getstate__(module)  # type: ignore[no-untyped-call]
     return _StockState(state) if type(state) is dict else state
 

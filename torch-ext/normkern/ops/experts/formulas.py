@@ -17,28 +17,28 @@ class Mixture(NamedTuple):
     """An operator's arguments. A slot is one token's choice of one expert."""
 
     input: Tensor
-    index: Tensor
+    choices: Tensor  # The argument `index`.
     routing_weights: Tensor
     gate_up: Stack
     down: Stack
     gating: Packed
 
     def slots_by_expert(self) -> Iterator[tuple[int, Tensor]]:
-        experts, order = self.index.flatten().sort(stable=True)
+        experts, order = self.choices.flatten().sort(stable=True)
         chosen, counts = experts.unique_consecutive(return_counts=True)
         for expert, slots in zip(chosen.tolist(), order.split(counts.tolist())):
             if 0 <= expert < len(self.down.data):
                 yield expert, slots
 
     def rows_for(self, slots: Tensor, rows: Tensor) -> Tensor:
-        return rows[slots // self.index.shape[1]]
+        return rows[slots // self.choices.shape[1]]
 
     def new_slots(self, beside: Tensor) -> Tensor:
-        return beside.new_zeros((self.index.numel(), self.input.shape[1]), dtype=torch.float32)
+        return beside.new_zeros((self.choices.numel(), self.input.shape[1]), dtype=torch.float32)
 
     def sum_of(self, slots: Tensor) -> Tensor:
         total = self.input.new_zeros(self.input.shape, dtype=torch.float32)
-        for slot in slots.view(*self.index.shape, self.input.shape[1]).unbind(1):
+        for slot in slots.view(*self.choices.shape, self.input.shape[1]).unbind(1):
             total = total + slot
         return total.to(self.input.dtype)
 

@@ -20,7 +20,7 @@ _DTYPES = tuple(DTYPES)
 _PIECE = 2**26
 
 
-def _allocate(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
+def allocate(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
     *weight, bias, dtype = args
     checks.has_dtype(
         "input", input, *(checks.FLOATS if input_scale is None else [torch.float8_e4m3fn])
@@ -52,8 +52,8 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
-def _product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
-    out, weight, bias = _allocate(input, input_scale, *args), Matrix(*args[:4]), args[4]
+def product(input: Tensor, input_scale: Tensor | None, *args: Any) -> Tensor:
+    out, weight, bias = allocate(input, input_scale, *args), Matrix(*args[:4]), args[4]
     # A fresh copy, so that the order of the sums does not depend on the input's layout.
     x = input.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if input_scale is not None:
@@ -114,11 +114,11 @@ def _decode(*args: Any) -> Tensor:
 quantized_linear = define(
     "linear",
     f"quantized_linear({_INPUTS}) -> Tensor",
-    cpu=_product,
-    fake=_allocate,
+    cpu=product,
+    fake=allocate,
     gradient=Gradient(_save, _backward),
 )
-quantized_linear_out = OutForm(_allocate, _reads, _product, quantized_linear).define(
+quantized_linear_out = OutForm(allocate, _reads, product, quantized_linear).define(
     "linear", f"quantized_linear_out(Tensor(a!) out, {_INPUTS}) -> ()"
 )
 decode_weight = define(

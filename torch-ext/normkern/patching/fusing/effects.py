@@ -18,9 +18,8 @@ from ..._plans.step import Step
 from ..._probe.checkpoints import as_in_first_pass
 from ..._probe.hooks import is_bare
 from ..._probe.isolation import isolated
+from ...quantization import joined
 from ...quantization.linear import QuantizedLinear
-from .. import payoff
-from ..handle import Handle
 from ..steps.norm_calls import is_absorbable
 
 # By class, the forward that is known to write to nothing.
@@ -34,7 +33,19 @@ _PLAIN_SEQUENCES = (tuple, list, torch.Size, Tensor)
 
 call_linear = guards.direct_linear("call_linear", QuantizedLinear, otherwise="module(x)")
 try_linear = guards.direct_linear("try_linear", QuantizedLinear, otherwise="None")
-call_small_norm = guards.direct_stock("call_small_norm", Handle, payoff.SIZE_RULE, payoff.is_small)
+_is_bare_layer = guards.of_bare(QuantizedLinear)
+
+
+def try_together(x: Tensor, *layers: Any) -> dict[int, Tensor] | None:
+    """The result of each quantised layer by its position, if one launch can give them all."""
+    for layer in layers:
+        if not _is_bare_layer(None, layer):
+            return None
+    try:
+        results = joined.side_by_side(x, layers)
+    except ValueError:  # The layer that is at fault raises it again, on its own line.
+        return None
+    return results and dict(enumerate(results))
 
 
 def unpacks_plainly(value: Any) -> bool:

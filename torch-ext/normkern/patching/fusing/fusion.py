@@ -21,6 +21,7 @@ from ..._probe.samples import (
 )
 from ..rules.rule import Layout, Rule
 from ..steps.norm_calls import Norm
+from ..steps.quantized import Product
 from ..steps.site import Facts, Site
 
 Steps = Sequence[Facts[Any]]
@@ -73,6 +74,7 @@ class Fusion:
             return False
         if not self._has_rows(tensors, roles):
             return None
+        roles = [Product() if type(role) is Product else role for role in roles]
         device = tensors[0].device
         autocast = autocast_dtype(device)
         dtypes = [*(step.dtype for step in steps), *(tensor.dtype for tensor in tensors)]

@@ -6,7 +6,7 @@ selection    takes the fusions that `matching` finds among them, from the rules'
 statements   generates the new function, with its `expressions`, through a `writer`
 escapes      proves that nothing can write to a result whose codes layers share, past `wrappers`
 waiting      knows which variables hold steps at each point, given their `liveness`
-unfused      generates a second function, for inputs too small to gain from a fusion
+siblings     finds the quantised layers that can share a launch
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from ..._probe.isolation import Skip
 from .. import slots
 from ..notes import note, notes
 from ..steps import ActivationCall, ChannelNormCall, NormCall, RotationCall
-from . import source, syntax, unfused
+from . import source, syntax
 from .dataflow import Flow
 from .names import Names, Questions, is_processor
 from .selection import Selection
@@ -38,7 +38,6 @@ from .statements import Generator, Output
 class Rewrite:
     is_current: Callable[[], bool]  # Whether the stock function still has the same code.
     function: slots.Method | None = None  # None if there is nothing to fuse.
-    unfused: slots.Method | None = None  # For a small input, where that is worth having.
     labels: tuple[str, ...] = ()
     refusals: tuple[str, ...] = ()
     pays_at_any_size: bool = False
@@ -124,8 +123,6 @@ class Rewriter:
             output = Output(selection, self.processor_for)
             fused = Generator(flow, output, owner=parameters[-1]).build()
             rewrite.function, rewrite.output = _wrapped(fused, wrappers), output
-            if not rewrite.pays_at_any_size and (direct := unfused.build(flow.names)):
-                rewrite.unfused = _wrapped(direct, wrappers)
         rewrite.labels, rewrite.refusals = tuple(dict.fromkeys(labels)), tuple(refusals)
 
 

@@ -12,13 +12,15 @@ from typing import Any, Callable, Protocol
 
 from torch import Tensor
 
+from ...quantization.joined import has_few_rows
 from ..fusing import effects
 from ..fusing.planner import Planner
-from ..steps import QuantizedCall, Site
+from ..steps import ProductCall, QuantizedCall, Site
 from ..steps.site import Meaning, call_parts, is_unary, keyword_names
 from . import syntax
 from .dataflow import Flow, Helper
 from .names import Other
+from .siblings import Group
 from .waiting import Held, Holders, Waiting, merged
 from .writer import Writer
 
@@ -33,6 +35,7 @@ class Context(Protocol):
     owner: str
     sites: dict[ast.AST, Site[Any]]  # Those that are in use.
     helpers: dict[ast.AST, Helper]
+    groups: dict[ast.AST, Group]  # By each of their calls.
     processor_for: Callable[[Any, Any], Any]
 
     def step(self, site: Site[Any], parts: list[ast.expr], found: str | None) -> ast.expr: ...
@@ -44,6 +47,8 @@ class Expressions:
     def __init__(self, context: Context, writer: Writer, waiting: Waiting) -> None:
         self._context, self._writer, self._waiting = context, writer, waiting
         self._locals = set(context.flow.names.function.__code__.co_varnames) - context.flow.captured
+        # For each group that has begun, its variable and the calls that are still to come.
+        self._begun: dict[Group, tuple[str, set[ast.AST]]] = {}
 
     def value(self, node: ast.expr) -> ast.expr:
         """What is left is never a step."""
@@ -58,6 +63,8 @@ class Expressions:
             return node
         if syntax.only_peeks(node):
             return self._peek(node)
+        if group := self._context.groups.get(node):
+            return self._result(lambda target: self._sibling(node, group, target), node, None)
         if site := self._context.sites.get(node):
             lower = self._quantized if isinstance(site, QuantizedCall) else self._step
             return self._result(lambda target: lower(site, target), node, into)  # type: ignore[arg-type]
@@ -93,7 +100,7 @@ class Expressions:
 
     def unpacked(self, node: ast.expr) -> ast.expr:
         result = self.value(node)
-        if self._waiting.holders and not isinstance(result, (ast.Tuple, ast.List)):
+        if self._waiting and not isinstance(result, (ast.Tuple, ast.List)):
             result = self.named(result)
             self._settle_unless("$f($x)", f=effects.unpacks_plainly, x=result)
         return result
@@ -158,6 +165,9 @@ class Expressions:
         inside = (each.sites for each in filter(None, map(waiting.held_by, lazy)))
         held = Held(frozenset([site]), frozenset([site]).union(*inside), operands)
 
+        if site.is_unvouched:
+            waiting.drop_ahead()
+
         def put_off_or_compute(found: str | None = None) -> None:
             step = self._context.step(site, parts, found)
             every = (s for each in waiting.holders.values() for s in each.sites)
@@ -204,6 +214,34 @@ class Expressions:
         self.branches(test, multiply, lambda: self._unknown(as_written, target))
         self._finish(parts, target)
 
+    def _sibling(self, node: Any, group: Group, target: str) -> None:
+        writer, x = self._writer, node.args[0]
+        self._compute([x])
+        if group not in self._begun:
+            name = writer.names.fresh("_ahead")
+            call: Any = writer.expression("$f($x)", f=effects.try_together, x=x)
+            call.args += [each.func for each in group]
+            writer.line(f"{name} = $test($x) and $call", test=has_few_rows, x=x, call=call)
+            self._begun[group] = name, set(group)
+            self._waiting.ahead.append(name)
+        name, to_come = self._begun[group]
+        to_come.remove(node)
+        if not to_come:
+            self._waiting.ahead.remove(name)
+
+        def by_itself() -> None:
+            if isinstance(site := self._context.sites.get(node), QuantizedCall):
+                self._quantized(site, target)
+            else:
+                self._linear(self._values([node.func, x]), target)
+
+        position = group.index(node)
+        self.branches(
+            writer.expression(name),
+            lambda: writer.line(f"{target} = {name}.pop({position})"),
+            by_itself,
+        )
+
     def _call(self, node: ast.Call, into: str | None) -> ast.expr:
         if getattr(node.func, "id", None) == "super" and not node.args:
             return node
@@ -217,8 +255,8 @@ class Expressions:
         )
         nodes = call_parts(node.func.value if is_method else node.func, node)  # type: ignore[attr-defined]
         parts = self._values(nodes)
-        if meaning.kind is Other.LINEAR and is_unary(node) and not node.keywords:
-            if not self._waiting.holders:
+        if meaning.kind in (Other.LINEAR, ProductCall) and is_unary(node) and not node.keywords:
+            if not self._waiting:
                 return self._writer.expression(
                     "$f($a, $b)", f=effects.call_linear, a=parts[0], b=parts[1]
                 )
@@ -227,7 +265,7 @@ class Expressions:
         may_be_harmless = meaning.kind in _MAY_BE_HARMLESS or isinstance(meaning.kind, type)
         if not may_be_harmless or keyword_names(node) & {"out", None}:
             self._waiting.settle_for_a_call()
-        elif self._waiting.holders:
+        elif self._waiting:
             parts[0] = self.named(parts[0])
             test = "$type($x) is $Tensor" if is_method else "$is_harmless($x)"
             self._settle_unless(test, x=parts[0], Tensor=Tensor, is_harmless=effects.is_harmless)
@@ -262,6 +300,7 @@ class Expressions:
         call = syntax.replaced(node, dict(zip(nodes, parts)))
 
         def call_the_copy() -> None:
+            self._waiting.drop_ahead()
             self._context.call_helper(helper, call, given, target)
             self._hold(target, None)
 
@@ -358,10 +397,11 @@ class Expressions:
         return is_peek and self._waiting.held_by(node.value) is not None  # type: ignore[attr-defined]
 
     def _needs_statements(self, nodes: Sequence[ast.expr]) -> bool:
-        context, effects_matter = self._context, bool(self._waiting.holders)
+        context, effects_matter = self._context, bool(self._waiting)
         return any(
             inside in context.sites
             or inside in context.helpers
+            or inside in context.groups
             or (effects_matter and isinstance(inside, _MAY_HAVE_EFFECTS))
             or self._peeks_at_a_step(inside)
             for node in nodes

@@ -151,7 +151,7 @@ def _attribute(holder: Any, name: str) -> Any:
 def _meaning(value: Any, name: str) -> Meaning:
     if type(value) in (int, float, bool):
         return Meaning(Other.NUMBER)
-    if type(value) is nn.Linear or (type(value) is QuantizedLinear and value.weight_only):
+    if type(value) is nn.Linear:
         return Meaning(Other.LINEAR)
     if isinstance(value, nn.Module) and type(value) is not QuantizedLinear:
         inside = (each for each in value.modules() if type(each) is QuantizedLinear)

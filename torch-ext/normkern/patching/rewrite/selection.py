@@ -9,6 +9,7 @@ from typing import Any
 from ..._probe.isolation import Skip
 from ..fusing.fusion import Fusion
 from ..steps import QuantizedCall, Site
+from . import siblings
 from .dataflow import Flow
 from .matching import Match, matches
 from .patterns import patterns
@@ -44,6 +45,7 @@ class Selection:
         for site, term in fed:
             if term.site in self.fusions and not term.is_shared_by(site):
                 term.site.is_deferred = True
+        self._groups = siblings.groups(flow, self.used)
 
     def labels(self) -> Iterator[str]:
         """Of the largest fusion that each step is in."""
@@ -54,9 +56,11 @@ class Selection:
                 yield match.fusion.label
         if not covered.issuperset(self._rotations):
             yield "rotate(x)"
+        yield from map(siblings.label, self._groups)
 
     def pays_at_any_size(self) -> bool:
-        return any(site.is_costly or site.readers_format is not None for site in self.used)
+        is_costly = any(site.is_costly or site.readers_format is not None for site in self.used)
+        return is_costly or bool(self._groups)
 
     def _consider(self, match: Match) -> None:
         if match.fusion.rule.is_for_codes and match.terms[0].site.readers_format is None:

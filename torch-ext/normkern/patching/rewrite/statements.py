@@ -12,7 +12,7 @@ from typing import Any, Callable
 from ..._plans.cache import Plans
 from ..._plans.step import Part, Step
 from ..steps import QuantizedCall, Site
-from . import source, syntax
+from . import siblings, source, syntax
 from .dataflow import Flow, Helper
 from .escapes import Offer
 from .expressions import Expressions
@@ -44,6 +44,9 @@ class Generator:
             node: site
             for node, site in flow.sites_by_node.items()
             if site in used or isinstance(site, QuantizedCall)
+        }
+        self.groups: dict[ast.AST, siblings.Group] = {
+            call: group for group in siblings.groups(flow, used) for call in group
         }
         self.helpers = {
             n: h for n, h in flow.helpers.items() if not used.isdisjoint(h.flow.sites())

@@ -62,10 +62,21 @@ def _either(first: Held | None, second: Held | None) -> Held:
 class Waiting:
     def __init__(self, writer: Writer, owner: str, fusions: Fusions, plans: list[Plans]) -> None:
         self.holders: Holders = {}
+        # The variables with the results of layers that were run ahead of their calls. Those are
+        # dropped wherever steps are settled.
+        self.ahead: list[str] = []
         # The variables that may be read later: after this statement, and in the rest of it.
         self.read_later: frozenset[str] = frozenset()
         self.mentions: Counter[str] = Counter()
         self._writer, self._owner, self._fusions, self._plans = writer, owner, fusions, plans
+
+    def __bool__(self) -> bool:
+        """Whether anything depends on what has effects."""
+        return bool(self.holders or self.ahead)
+
+    def drop_ahead(self) -> None:
+        for name in self.ahead:
+            self._writer.line(f"{name} = None")
 
     def held_by(self, node: ast.AST) -> Held | None:
         return self.holders.get(node.id) if isinstance(node, ast.Name) else None
@@ -86,10 +97,12 @@ class Waiting:
 
     def settle(self) -> None:
         """Before code that may have any effect."""
+        self.drop_ahead()
         self._compute_if_waiting(filter(self.is_live, self.holders), "settle", Planner.interrupt)
 
     def settle_for_a_call(self) -> None:
         """The same, but an activation goes on waiting if the callee cannot reach its input."""
+        self.drop_ahead()
         live = {name: held for name, held in self.holders.items() if self.is_live(name)}
         activations = [n for n, h in live.items() if {*map(type, h.last)} == {ActivationCall}]
         others = (name for name in live if name not in activations)

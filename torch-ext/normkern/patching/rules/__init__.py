@@ -3,6 +3,7 @@
 from .activated_norm import ActivatedNorm, ActivatedView
 from .add_norm import AddThenNorm
 from .gate import Gate
+from .gated_products import GatedProducts
 from .joined_rotation import JoinThenRotation, RotationThenJoin
 from .lone_norm import LoneNorm
 from .modulated_norm import ModulatedNorm
@@ -13,6 +14,7 @@ from .scaled_add import ScaledAdd
 
 RULES: tuple[type[Rule], ...] = (
     Gate,
+    GatedProducts,
     AddThenNorm,
     ModulatedNorm,
     ScaledAdd,

@@ -9,7 +9,7 @@ from .arithmetic import Add, Mul, PlusOne
 from .cast import Cast
 from .join import JoinCall
 from .norm_calls import ChannelNormCall, NormCall
-from .quantized import QuantizedCall
+from .quantized import ProductCall, QuantizedCall
 from .rotation import RotationCall
 from .site import Site
 from .views import Split, Transpose
@@ -20,6 +20,7 @@ KINDS: tuple[type[Site], ...] = (
     Add,
     Mul,
     QuantizedCall,
+    ProductCall,
     NormCall,
     ChannelNormCall,
     RotationCall,
