@@ -33,16 +33,16 @@ class Projections(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, activation=nn.SiLU, inner=144):
         super().__init__()
-        self.gate, self.up = nn.Linear(IN, inner), nn.Linear(IN, inner, bias=False)
+        self.gate_proj, self.up_proj = nn.Linear(IN, inner), nn.Linear(IN, inner, bias=False)
         self.activation = activation()
 
     def forward(self, x):
-        return self.activation(self.gate(x)) * self.up(x)
+        return self.activation(self.gate_proj(x)) * self.up_proj(x)
 
 
 class MlpOfTwoInputs(Mlp):
     def forward(self, x, y):
-        return self.activation(self.gate(x)) * self.up(y)
+        return self.activation(self.gate_proj(x)) * self.up_proj(y)
 
 
 class Reassigning(Projections):
@@ -150,7 +150,9 @@ def test_only_calls_that_are_certain_and_read_one_value_are_joined(device):
     assert launches(*twins(Conditional(), NVFP4, device)[:2], x) == {"quantized_linear": 1}
 
 
-@pytest.mark.parametrize(("cls", "name"), [(Projections, "k"), (Mlp, "gate"), (Mlp, "up")])
+@pytest.mark.parametrize(
+    ("cls", "name"), [(Projections, "k"), (Mlp, "gate_proj"), (Mlp, "up_proj")]
+)
 def test_a_layer_with_a_hook_is_called(cls, name, device):
     joined, separate, _ = twins(cls(), NVFP4, device)
     for model in (joined, separate):
@@ -183,7 +185,9 @@ def test_a_wrong_width_raises_the_layers_error(cls, device):
 
 
 @pytest.mark.parametrize("hooked_pass", [None, "first", "repeated"])
-@pytest.mark.parametrize(("cls", "name"), [(Projections, "k"), (Mlp, "gate"), (Mlp, "up")])
+@pytest.mark.parametrize(
+    ("cls", "name"), [(Projections, "k"), (Mlp, "gate_proj"), (Mlp, "up_proj")]
+)
 @torch.enable_grad()
 def test_gradients_through_a_checkpoint(cls, name, hooked_pass, device):
     x, gradients = uneven(2, IN, device=device, dtype=torch.float32).requires_grad_(), []
