@@ -132,8 +132,10 @@ void plan_and_launch(const Projection& projection, const Launcher& launcher) {
   const int most =
       std::min(ceil_div(projection.input.width, Multiplier::kStep), Multiplier::kMostWarps);
   const int row_tiles = std::min(Multiplier::kRows / 16, 2);
-  launch_few<Multiplier>(projection, plan_splits(blocks, row_tiles, most, launcher.device),
-                         launcher);
+  launch_few<Multiplier>(
+      projection,
+      TUNE("SPLITS", 0) ? TUNE("SPLITS", 0) : plan_splits(blocks, row_tiles, most, launcher.device),
+      launcher);
 }
 
 // `Columns` reads a token of type `T` beside codes.

@@ -14,7 +14,8 @@ from ops.support.tensors import FP32
 import normkern as nk
 from normkern._codes.encoding import Encoding
 from normkern._dispatch.limits import impose_limits
-from normkern.ops.linear import operators
+from normkern.ops.activation.options import Gating
+from normkern.ops.linear import joined, operators
 from normkern.ops.linear.weights import DTYPES, packed
 
 
@@ -29,8 +30,19 @@ def launch_product(call, device, make_buffer, empty_buffer):
     if dtype == torch.float8_e4m3fn:
         input = nk.Quantized(nk.FP8(), input, tensor((call.rows, 1), FP32))
     bias = tensor((rows,), call.dtypes["bias"])
+    if call.op != "quantized_linear":
+        return _launch_layers(call.op, input, weight, bias)
     out = tensor((call.rows, rows), bias.dtype, make=empty_buffer)
     return [nk.quantized_linear(input, weight, bias, out=out, out_dtype=out.dtype)]
+
+
+def _launch_layers(op, input, weight, bias):
+    *tensors, bits = packed(weight)
+    layers = [*tensors, bias, *tensors, None]
+    if op == "gated_linear":  # The noise is far from zero, and would overflow without a limit.
+        return [joined.gated_linear(input, *layers, bits, *Gating(limit=0.25).pack())]
+    rows = (input, None) if isinstance(input, torch.Tensor) else (input.data, input.scale)
+    return list(joined.joined_linear(*rows, *layers, *layers[:4], bits, DTYPES[bias.dtype]))
 
 
 def launch_experts(call, device, make_buffer, empty_buffer):

@@ -121,6 +121,8 @@ def _traits_of_product(call, launched):
     yield "format and edges", call.format, call.offset > 0, call.width % 32
     yield "several steps", call.width > 128, call.width > 4096
     yield "dtypes", *call.dtypes.values()
+    yield "op", call.op
+    yield "parts of a row", launched["grid"][1] > 1
 
 
 def _traits_of_experts(call, launched):

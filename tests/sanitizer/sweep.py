@@ -24,7 +24,7 @@ MAX_COLUMN_CHANNELS = 4096
 # Of a product: less than a step, some steps and a part, and several steps for each of its warps.
 PRODUCT_WIDTHS = (32, 416, 4256)
 # The weight's rows end inside a tile, and one multiprocessor counts these as few and as many.
-TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (37, 77), (MANY_TOKENS + 1, 141))
+TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (29, 77), (131, 77), (MANY_TOKENS + 1, 141))
 # H and I of three experts. The first pair is less than a tile, and the last is no whole vectors.
 EXPERT_WIDTHS = ((32, 32), (288, 160), (1056, 32), (40, 24), (29, 13))
 # Its tokens and their slots: few, more than a tile for an expert, sorted, and several tiles.
@@ -205,6 +205,10 @@ def _product_calls():
         rest = ({"weight_rows": rows}, format, tokens, width, offset, plan)
         bias = FP32 if dtype == FP16 else BF16  # The result has its dtype.
         yield Call("quantized_linear", {"input": dtype, "bias": bias}, *rest)
+        if tokens in (3, 13) and width < 1024 and is_plain:
+            yield Call("joined_linear", {"input": dtype, "bias": bias}, *rest)
+            if dtype in DTYPES.values():
+                yield Call("gated_linear", {"input": dtype, "bias": bias}, *rest)
         if tokens == 3 and dtype in DTYPES.values():
             yield Call("decode_weight", {"input": dtype}, *rest)
 
