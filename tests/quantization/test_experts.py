@@ -165,11 +165,29 @@ def test_a_saved_model_loads_into_an_empty_one(name, loader, device, tmp_path):
 def test_a_state_dict_of_another_format_is_refused(format):
     module, twin = quantized(format)
     before = copy.deepcopy(module.state_dict())
-    others = [quantized(each)[0] for each in WEIGHT_FORMATS.values() if each != format]
-    for other in (twin, *others):
+    others = [quantized(each)[0].state_dict() for each in WEIGHT_FORMATS.values() if each != format]
+    others += [{"down_proj": twin.down_proj.to(torch.float8_e4m3fn)}]
+    for other in (*others, {"down_proj": twin.down_proj.mT}):
         with pytest.raises(RuntimeError, match="but the state dict is not"):
-            module.load_state_dict(other.state_dict(), strict=False)
+            module.load_state_dict(other, strict=False)
         assert_same_state(module.state_dict(), before)
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_experts_that_were_saved_in_16_bits_stay_so(name, is_empty):
+    """0.1.0 quantised no experts, and its state dicts have to load whole."""
+    tiny = mixtures.build(name)
+    saved, other = tiny.model.bfloat16(), copy.deepcopy(tiny.model)
+    nk.quantize_model(saved, nk.FP8(), skip=["*.experts"])
+    assert nk.quantize_model(other.to("meta") if is_empty else other, nk.FP8()).experts
+    entries = list(saved.state_dict().items())
+    for shard in (entries[::2], entries[1::2]):
+        other.load_state_dict(dict(shard), strict=False, assign=is_empty)
+    other.model.rotary_emb = saved.model.rotary_emb
+    assert type(other.get_submodule(PATH)) is type(saved.get_submodule(PATH))
+    assert PATH in nk.patch(other).patched
+    assert torch.equal(tiny.run(other)[0], tiny.run(saved)[0])
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

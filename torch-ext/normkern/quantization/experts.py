@@ -55,6 +55,7 @@ class QuantizedExperts(nn.Module):
     shapes: dict[str, tuple[int, ...]]
     weight_only = True
 
+    _stock: tuple[type[nn.Module], dict[str, Any]]  # The class that it had, and its children.
     _bits: int
     _dtype_of_codes: torch.dtype
     _gating: tuple[Any, ...]
@@ -64,12 +65,11 @@ class QuantizedExperts(nn.Module):
     def take_over(cls, module: Any, known: KnownExperts, recipe: Recipe) -> None:
         """As `QuantizedLinear.take_over`: `module` itself becomes one, with no values yet."""
         layout, weights = known.layout, weights_of(module, known.layout)
-        module.__class__ = cls
+        module._stock = type(module), module._modules
+        _change_class(module, cls)
         module._parameters = {name: module._parameters[name] for name in layout.names[2:] if name}
         # The activation no longer runs, so a hook on it or another one would be ignored.
         module._modules = {}
-        if "_old_forward" in vars(module):  # What accelerate's hook calls.
-            module._old_forward = MethodType(cls.forward, module)
         module.recipe, module.dtype = stacks.unswizzled(recipe), weights["down"].dtype
         module.weight_names = dict(zip(PROJECTIONS, layout.names[:2]))
         module.bias_names = dict(zip(PROJECTIONS, layout.names[2:]))
@@ -202,6 +202,11 @@ class QuantizedExperts(nn.Module):
         errors: list[str],
     ) -> None:
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        arguments = prefix, metadata, strict, missing, unexpected, errors
+        if any(self._is_unquantized(*entry) for entry in given.items()):
+            self._become_stock()
+            self._load_from_state_dict(state_dict, *arguments)
+            return
         biases = [given.pop(name) for name in self._parameters if name in given]
         own = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
         if mismatch := state.mismatch(given, own):
@@ -214,13 +219,32 @@ class QuantizedExperts(nn.Module):
                 self.dtype = biases[0].dtype
             elif self._stack("down").codes.is_meta:
                 self.dtype = loaders.dtype_being_assigned() or self.dtype
-        arguments = state_dict, prefix, metadata, strict, missing, unexpected, errors
-        super()._load_from_state_dict(*arguments)
+        super()._load_from_state_dict(state_dict, *arguments)
+
+    def _is_unquantized(self, name: str, entry: Tensor) -> bool:
+        is_weight = self._projection_called(name) is not None and entry.dtype in FLOATS
+        return is_weight and entry.shape == getattr(self, name).shape
+
+    def _become_stock(self) -> None:
+        """For a state dict whose experts were left in 16 bits, as 0.1.0 left them all."""
+        weights = {name: getattr(self, name).decoded() for name in self.weight_names.values()}
+        (cls, self._modules), self._buffers = self._stock, {}
+        _change_class(self, cls)
+        for name in QuantizedExperts.__annotations__.keys() - {"is_transposed"}:
+            del vars(self)[name]
+        for name, weight in weights.items():
+            self.register_parameter(name, nn.Parameter(weight.contiguous()))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for callback in state.before_saving:
             callback()
         super()._save_to_state_dict(destination, prefix, keep_vars)
+
+
+def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    module.__class__ = cls
+    if "_old_forward" in vars(module):  # What accelerate's hook calls.
+        vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
 def weights_of(module: nn.Module, layout: Layout) -> dict[str, Tensor]:
