@@ -208,7 +208,7 @@ def _patch_experts(entry: _Entry, skipped: set[nn.Module]) -> None:
         if _calls_any(module, known.standin, skipped):
             raise Skip("its experts run as written, as its activation matches skip")
         experts.FORWARD.install(module)
-        entry.patched = [str(known)]
+        entry.patched, entry.size = [str(known)], None
         if reason := experts.doubt(known, module):
             entry.skipped.append(reason)
 
