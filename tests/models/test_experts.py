@@ -210,7 +210,11 @@ class CountsItsCalls(Loop):
         return total
 
 
-@pytest.mark.parametrize("cls", Loop.__subclasses__(), ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize(
+    "cls",
+    [cls for cls in Loop.__subclasses__() if cls.__module__ == __name__],
+    ids=lambda cls: cls.__name__,
+)
 def test_what_differs_is_left_even_if_no_sample_shows_it(cls):
     stock, patched, report = twins(cls().bfloat16().eval())
     assert "its experts run as written" in report.skipped[""]

@@ -246,7 +246,7 @@ def test_any_module_that_computes_experts_is_quantised_and_keeps_its_hooks_and_k
     module, calls = copy.deepcopy(stock), []
     module.register_forward_hook(lambda *_: calls.append(None))
     nk.patch(module)
-    nk.quantize_model(module, nk.FP8())
+    assert nk.quantize_model(module, nk.FP8()).experts
     stock.first.copy_(module.first)
     stock.second.copy_(module.second)
     x, index, weights = routed(dtype=F32)
@@ -254,6 +254,20 @@ def test_any_module_that_computes_experts_is_quantised_and_keeps_its_hooks_and_k
     assert relative_error(actual, stock(x, index, weights)) < 1e-5 and len(calls) == 1
     with pytest.raises(TypeError, match="takes rows, chosen, shares"):
         module(x, index, top_k_weights=weights)
+
+
+class Flattens(Loop):
+    def forward(self, rows, chosen, shares):
+        return Loop.forward(self, rows.flatten(0, -2), chosen, shares).view_as(rows)
+
+
+def test_experts_that_take_more_than_the_op_does_are_only_patched():
+    module = Flattens()
+    (x, *routing), stock = routed(dtype=F32), copy.deepcopy(module)
+    report = nk.quantize_model(module, nk.FP8())
+    assert "batches of tokens" in report.skipped[""] and "routed" in report.patch.patched[""]
+    batch = x.view(2, 12, -1)
+    assert torch.equal(module(batch, *routing), stock(batch, *routing))
 
 
 def tie(model):

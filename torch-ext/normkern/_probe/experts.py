@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import MethodType
 from typing import Any, Callable, NamedTuple
 
@@ -161,6 +162,20 @@ class KnownExperts:
             self._agrees[key] = isolated(probe) is True
         return self._agrees.get(key)
 
+    def takes_batches(self) -> bool:
+        """Whether the module also takes tokens in three dimensions, which the op does not."""
+
+        def runs(flat_routing: bool) -> bool:
+            (sample,) = _samples(self.standin, self.layout, None, self.usual_slots, ["crowded"])
+            x, *routing = (each.unflatten(0, (2, -1)) for each in sample.inputs)
+            inputs = x, *(sample.inputs[1:] if flat_routing else routing)
+            self.standin.run(TrustingSandbox(), sample.tensors, *inputs)
+            return True
+
+        if implementations.is_shared(self.standin.cls.forward):
+            return False
+        return any(isolated(runs, flat) is True for flat in (True, False))
+
     def agreement(self, sample: _Sample, expected: Tensor) -> float:
         tensors: list[Any] = [name and sample.tensors[name] for name in self.layout.names]
         actual = self.run(sample.inputs, *tensors)
@@ -204,10 +219,8 @@ def _with_layout(standin: ExpertsStandIn, layout: Layout) -> KnownExperts:
     calls = [(x, standin.run_in_both_modes(sandbox, x.tensors, *x.inputs)) for x in samples]
     if not implementations.is_shared(standin.function):
         # An index past the last expert may be an error, but the op gives it no other meaning.
-        try:  # noqa: SIM105
+        with suppress(Raised):
             calls.append((absent, standin.run(sandbox, absent.tensors, *absent.inputs)))
-        except Raised:
-            pass
     if len(sandbox.limits) > 1 or limit == 0:
         raise Skip("its gate has limits that the kernels lack")
     for gating in gates.candidates(standin, limit):

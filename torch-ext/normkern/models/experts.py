@@ -35,6 +35,8 @@ def examine(name: str, module: nn.Module, recipe: Recipe) -> KnownExperts | str:
         return str(known)
     if module._buffers or set(dict(module.named_parameters())) != set(known.standin.shapes):
         return "it has other tensors than its experts' weights and biases"
+    if known.takes_batches():
+        return "its forward also takes batches of tokens, which the op does not"
     recipe = recipe_for(recipe.format, weight_only=True)
     for stack in weights_of(module, known.layout).values():
         if misfit := recipe.misfit(stack.shape[2], stack.shape[1]):
