@@ -3,6 +3,7 @@
 from . import layers
 from ._doctor import doctor
 from .formats import FP8, MXFP4, MXFP8, NVFP4
+from .models.checkpoints.loading import from_pretrained
 from .models.quantize import quantize_model
 from .models.replay import cudagraph
 from .ops.activation import (
@@ -38,6 +39,7 @@ __all__ = [
     "channel_rmsnorm",
     "cudagraph",
     "doctor",
+    "from_pretrained",
     "gated_rmsnorm",
     "gelu_and_mul",
     "groupnorm",

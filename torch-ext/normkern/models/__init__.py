@@ -1,9 +1,10 @@
 """Works on whole models, and is the only layer that knows transformers and diffusers.
 
 quantize   `quantize_model`: the order of its steps, and what happens if one fails
+choice     the recipe of each module, from the caller's arguments
 selection  which layers are quantised, and why the others are not
 siblings   the layers that are multiplied as one, such as Q, K and V
 rescaling  keeps RWKV's writes to its weights out of compiled graphs
-saving     the mark in a config that makes `from_pretrained` refuse a quantised model
+checkpoints/  `from_pretrained` and `save_pretrained`
 report     what `quantize_model` returns
 """

@@ -14,18 +14,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import patching
-from .._dispatch.checks import FLOATS
 from .._probe.experts import KnownExperts
 from ..formats import Format
-from ..patching.modules import named_modules, skipped_names
-from ..quantization import trial
+from ..patching.modules import named_modules
 from ..quantization.experts import QuantizedExperts, weights_of
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
 from . import rescaling, siblings
+from .checkpoints.marks import mark_configs
+from .checkpoints.saving import save_as_compressed_tensors
+from .choice import choose
 from .report import QuantizationReport, describe
-from .saving import mark_configs
-from .selection import matrix_of, obstacle, output_heads, select
+from .selection import matrix_of, output_heads
 
 _PROGRESS_FROM_BYTES = 2**31
 
@@ -46,20 +46,14 @@ def quantize_model(
     answers. The model gets its own copy of its config, which says that it is quantised.
     """
     modules = named_modules(model)
-    skipped, heads = skipped_names(modules, skip), output_heads(modules)
-    blocks = {name: each for name, each in modules.items() if name not in heads}
-    recipe = _recipe(blocks.values(), format, weight_only, "format")
-    chosen, experts, left = select(modules, recipe, skipped)
-    recipes = {layer: recipe for name, layer in chosen.items() if name not in heads}
-    if head is not None:
-        for name, layer in _checked_heads(heads, skipped).items():
-            recipes[layer], chosen[name] = _recipe_of_head(layer, head, weight_only), layer
-            left.pop(name, None)
+    recipe_for(format, weight_only)  # `choose` would take None.
+    choice = choose(modules, format, skip, weight_only, head)
+    recipe, (chosen, experts, left) = choice.recipe, choice.selection
+    assert recipe is not None
 
     bytes_before = _bytes(modules.values())
-    of_experts = recipe_for(format, weight_only=True)
-    mixtures = {modules[name]: (known, of_experts) for name, known in experts.items() if known}
-    patched = _convert(model, list(modules.values()), recipes, mixtures)
+    patched = _convert(model, list(modules.values()), choice.recipes, choice.mixtures)
+    heads = output_heads(modules)
     of_heads = {n: describe(x.recipe.name, x.weight_only) for n, x in chosen.items() if n in heads}
     counts = {name: len(modules[name].get_buffer("down_codes")) for name in experts}
     sizes = bytes_before, _bytes(modules.values()), _unquantized_share(modules.values())
@@ -68,44 +62,13 @@ def quantize_model(
     )
 
 
-def _recipe(
-    modules: Iterable[nn.Module], format: Format, weight_only: bool | None, argument: str
-) -> Recipe:
-    """Without `weight_only`, the choice of an earlier call stands."""
-    name, modules = recipe_for(format, weight_only, argument).name, list(modules)
-    for layer in (
-        each for each in modules if isinstance(each, (QuantizedLinear, QuantizedExperts))
-    ):
-        if layer.recipe.name != name:
-            raise ValueError(
-                f"{'model' if argument == 'format' else argument} is already in "
-                f"{layer.recipe.name}. Load its 16-bit weights again to quantise it to {name}."
-            )
-        if weight_only is None and isinstance(layer, QuantizedLinear):
-            weight_only = layer.weight_only
-    weights = (each.weight for each in modules if isinstance(each, QuantizedLinear))
-    others = (weight for each in modules for weight in each.parameters(recurse=False))
-    places = {(each.device, each.dtype) for each in (*weights, *others) if each.dtype in FLOATS}
-    return trial.choose(format, weight_only, places, argument)
-
-
-def _checked_heads(heads: dict[str, nn.Linear], skipped: set[str]) -> dict[str, nn.Linear]:
-    heads = {name: layer for name, layer in heads.items() if name not in skipped}
-    if not heads:
-        raise ValueError("head is given, but the model has no output head that skip leaves")
-    for name, layer in heads.items():
-        if not isinstance(layer, QuantizedLinear) and (reason := obstacle(name, layer)):
-            raise ValueError(f"head is given, but {name} cannot be quantised: {reason}")
-    return heads
-
-
-def _recipe_of_head(layer: nn.Linear, format: Format, weight_only: bool | None) -> Recipe:
-    recipe, sizes = _recipe([layer], format, weight_only, "head"), layer.weight.shape[::-1]
-    if weight_only is None and recipe.misfit(*sizes):  # A vocabulary may have any size.
-        recipe = recipe_for(format, weight_only=True)
-    if misfit := recipe.misfit(*sizes):
-        raise ValueError(f"head cannot hold {layer}: {misfit}")
-    return recipe
+def finish(model: Any, modules: list[nn.Module]) -> patching.Report:
+    """What a model needs once its layers are of the quantised classes, with or without values."""
+    mark_configs(modules)
+    save_as_compressed_tensors(modules)
+    siblings.keep_joins_quantized(modules)
+    rescaling.keep_out_of_graphs(modules)
+    return patching.patch(model)
 
 
 def _convert(
@@ -132,10 +95,7 @@ def _convert(
                 layer.change_recipe(recipe)
         for module, (known, recipe) in mixtures.items():
             QuantizedExperts.take_over(module, known, recipe)
-        mark_configs(modules)
-        siblings.keep_joins_quantized(modules)
-        rescaling.keep_out_of_graphs(modules)
-        patched = patching.patch(model)
+        patched = finish(model, modules)
         unfinished = {layer: unfinished[layer] for layer in order}
         for done, layer in enumerate(order, 1):
             if layer in new:

@@ -64,7 +64,7 @@ def select(modules: dict[str, nn.Module], recipe: Recipe, skipped: set[str]) -> 
                 choice.left[name] = found
             else:
                 choice.experts[name] = found
-        elif not (isinstance(module, nn.Linear) or _is_conv1d(module)):
+        elif not (isinstance(module, nn.Linear) or is_conv1d(module)):
             if _has_matrix(module):
                 choice.left[name] = f"{type(module).__name__} is not an nn.Linear"
         elif isinstance(module, QuantizedLinear):
@@ -97,10 +97,10 @@ def output_heads(modules: dict[str, nn.Module]) -> dict[str, nn.Linear]:
 
 def matrix_of(layer: Any) -> Tensor:
     """Its weight as `[N, K]`."""
-    return layer.weight.detach().t() if _is_conv1d(layer) else layer.weight
+    return layer.weight.detach().t() if is_conv1d(layer) else layer.weight
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's Linear layer, which holds its weight transposed."""
     cls = type(module)
     return (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D")
@@ -140,9 +140,9 @@ def _is_router(name: str, linear: nn.Module, modules: dict[str, nn.Module]) -> b
 
 def obstacle(name: str, linear: Any) -> str | None:
     """What would be lost or broken if the layer became a `QuantizedLinear`."""
-    if _is_conv1d(linear) and name.endswith("base_layer"):
+    if is_conv1d(linear) and name.endswith("base_layer"):
         return "its adapter expects a transposed weight. Add the adapter after quantising"
-    if type(linear) is not nn.Linear and not _is_conv1d(linear):
+    if type(linear) is not nn.Linear and not is_conv1d(linear):
         return f"{type(linear).__name__} may compute something other than nn.Linear does"
     if set(linear._parameters) != {"weight", "bias"} or linear._buffers:
         return "it has other tensors than a weight and a bias"

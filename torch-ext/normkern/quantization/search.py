@@ -32,7 +32,9 @@ def global_scale(weight: Tensor) -> Tensor:
     pieces = (each.nan_to_num(0, 0, 0).abs_().amax() for each in _pieces(weight.detach()))
     largest = torch.stack(list(pieces)).amax().float().view(1)
     # A GPU would divide by a number through its reciprocal, and the CPU would not.
-    return (largest * (1 / _DIVISOR)).clamp(min=_SMALLEST_SCALE)
+    scale = (largest * (1 / _DIVISOR)).clamp(min=_SMALLEST_SCALE)
+    # compressed-tensors stores the reciprocal, which after this gives the same bits back.
+    return scale.reciprocal().reciprocal()
 
 
 def kept_if_it_fits(old: Tensor, needed: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def choose(
     """For weights on those devices and in those dtypes. `None` gives way to any of their GPUs."""
     recipe = recipe_for(format, weight_only, argument)
     for device, dtype in weights:
-        if weight_only is None and _failure(recipe, device, dtype):
+        if weight_only is None and failure_on(recipe, device, dtype):
             return recipe_for(format, weight_only=True)
         require(recipe, device, dtype)
     return recipe
@@ -52,7 +52,7 @@ def choose(
 
 def require(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
     """Raises unless a layer can run on `device`."""
-    if failure := _failure(recipe, device, dtype):
+    if failure := failure_on(recipe, device, dtype):
         working = ", ".join(other.name for other in RECIPES if not attempt(other, device, dtype))
         raise RuntimeError(
             f"{recipe.name} with quantised inputs does not work on the "
@@ -61,7 +61,7 @@ def require(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
         )
 
 
-def _failure(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure | None:
+def failure_on(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure | None:
     return None if recipe.weight_only or device.type != "cuda" else attempt(recipe, device, dtype)
 
 

@@ -1,25 +1,25 @@
-"""Marks a model's config as quantised, so that `from_pretrained` refuses the saved folder.
+"""Marks a model's config as quantised, so that neither library loads a state dict beside it.
 
-transformers and diffusers would otherwise take the codes for weights, and drop their scales.
+They would take the codes for weights, and drop their scales. A diffusers model is saved with this
+mark. So is a transformers model, wherever saving.py has no part in it.
 """
 
 from __future__ import annotations
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from ..quantization import state
-from ..quantization.linear import QuantizedLinear
-from .selection import output_heads
+from ...quantization import state
+from ...quantization.experts import QuantizedExperts
+from ...quantization.linear import QuantizedLinear
+from ...quantization.recipes import Recipe
 
-_ADVICE = (
-    "from_pretrained cannot read these weights. Build the model with from_config, "
-    "then call normkern.quantize_model and load_state_dict."
-)
+_ADVICE = "Load these weights with normkern.from_pretrained."
 
 
 def mark_configs(modules: Iterable[nn.Module]) -> None:
@@ -45,25 +45,32 @@ def mark_configs(modules: Iterable[nn.Module]) -> None:
                 module.register_to_config(quantization_config=mark)  # type: ignore[operator]
 
 
+def quantized_modules(model: nn.Module) -> dict[str, Any]:
+    """Under each of their names."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {n: x for n, x in modules if isinstance(x, (QuantizedLinear, QuantizedExperts))}
+
+
+def is_of_transformers(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix") and bool(_configs(module))
+
+
 def _mark_for(module: nn.Module) -> dict[str, Any] | None:
-    """It has what `quantize_model` must be given, to build the model that the weights fit."""
-    layers = {n: each for n, each in module.named_modules() if isinstance(each, QuantizedLinear)}
-    if not layers:
+    """It has the settings of most Linear layers, and under "others" those of the rest."""
+    modules = quantized_modules(module)
+    if not modules:
         return None
-    heads = output_heads(dict(module.named_modules())).keys() & layers.keys()
-    blocks = [layer for name, layer in layers.items() if name not in heads] or layers.values()
+    layers = {n: x for n, x in modules.items() if isinstance(x, QuantizedLinear)} or modules
+    ((usual, _),) = Counter(each.recipe for each in layers.values()).most_common(1)
+    others = {name: _settings(x.recipe) for name, x in layers.items() if x.recipe != usual}
     # Both libraries raise if there is no `quant_method`. Given one that it does not know,
     # transformers only logs a warning, and loads the codes as weights.
-    mark = {"quantized_by": "normkern", **_settings(blocks), "note": _ADVICE}
-    return {**mark, "head": _settings(layers[name] for name in heads)} if heads else mark
+    mark = {"quantized_by": "normkern", **_settings(usual), "note": _ADVICE}
+    return {**mark, "others": others} if others else mark
 
 
-def _settings(layers: Iterable[QuantizedLinear]) -> dict[str, Any]:
-    recipes = {layer.recipe for layer in layers}
-    return {
-        "format": ", ".join(sorted({recipe.name for recipe in recipes})),
-        "weight_only": all(recipe.weight_only for recipe in recipes),
-    }
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    return {"format": recipe.name, "weight_only": recipe.weight_only}
 
 
 def _mark_with_parts(config: Any, mark: dict[str, Any], unquantized: set[int]) -> None:
