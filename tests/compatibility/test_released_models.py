@@ -44,7 +44,7 @@ def test_a_pickled_layer_runs(name, stored):
 
 
 @pytest.mark.parametrize("source", ["state dict", "folder"])
-def test_stored_weights_load_as_the_manual_says(source, stored):
+def test_stored_weights_load_into_a_quantised_model(source, stored):
     config = transformers.AutoConfig.from_pretrained(STORED / "saved")
     model = transformers.AutoModel.from_config(config).eval()
     nk.quantize_model(model, nk.FP8())
@@ -53,7 +53,32 @@ def test_stored_weights_load_as_the_manual_says(source, stored):
     assert_is_the_stored_model(model, stored)
 
 
+def test_normkern_loads_the_folder_and_saves_it_again(stored, tmp_path):
+    model = nk.from_pretrained(transformers.AutoModel, STORED / "saved", device="cpu")
+    assert_is_the_stored_model(model, stored)
+    model.save_pretrained(tmp_path)
+    assert_is_the_stored_model(nk.from_pretrained(type(model), tmp_path, device="cpu"), stored)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_normkern_loads_a_folder_in_each_format(name, stored, tmp_path):
+    """The folder is made here as 0.1.0 made it, from the entries of a pickled layer."""
+    layer = stored["layers"][name]
+    sizes = {"hidden_size": layer.in_features, "intermediate_size": layer.out_features}
+    model = transformers.BertModel(
+        transformers.BertConfig(**sizes, vocab_size=16, num_hidden_layers=1, num_attention_heads=2)
+    )
+    place = "encoder.layer.0.intermediate.dense"
+    entries = {f"{place}.{key}": tensor for key, tensor in layer.state_dict().items()}
+    model.to(layer.dtype).save_pretrained(tmp_path, state_dict={**model.state_dict(), **entries})
+    loaded = nk.from_pretrained(type(model), tmp_path, device="cpu").get_submodule(place)
+    torch.testing.assert_close(loaded(stored["rows"]), stored["results"][name], rtol=2**-7, atol=0)
+    assert_same_state(loaded.state_dict(), layer.state_dict())
+
+
 def test_from_pretrained_refuses_what_a_pickled_model_saves(stored, tmp_path):
     stored["model"].save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         transformers.AutoModel.from_pretrained(tmp_path)
+    loaded = nk.from_pretrained(transformers.AutoModel, tmp_path, device="cpu")
+    assert_is_the_stored_model(loaded, stored)

@@ -12,6 +12,8 @@ import normkern
 
 PACKAGE = ROOT / "torch-ext/normkern"
 MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
+# A function that is handed one of their objects may import them.
+LIBRARIES = ("transformers", "diffusers", "safetensors")
 REGISTRATIONS = {
     "custom_op",
     "triton_op",
@@ -48,6 +50,10 @@ def uses_of_other_packages(tree):
     return {*imports, *attributes, *(f"import {name}" for name in whole)}
 
 
+def package_of(use):
+    return use.split()[1].split(".")[0].rstrip(";")
+
+
 def run_in_bare_python_3_9(code):
     # Without site-packages or the working directory, only the standard library can be imported.
     command = [installed("conda/bin/python3.9"), "-I", "-S", "-c", code]
@@ -63,9 +69,17 @@ def test_python_3_9_compiles_every_module():
 def test_absolute_imports_are_of_torch_or_the_standard_library_of_3_9():
     """Its own name counts as another package: the client loads it under a different one."""
     uses = set().union(*map(uses_of_other_packages, MODULES.values()))
-    beyond_torch = [use for use in uses if use.split()[1].split(".")[0].rstrip(";") != "torch"]
+    beyond_torch = [use for use in uses if package_of(use) not in ("torch", *LIBRARIES)]
     # One at a time, so that the error quotes the statement.
     run_in_bare_python_3_9(f"for use in {beyond_torch}: exec(compile(use, use, 'exec'))")
+
+
+def test_only_functions_that_work_on_whole_models_import_the_libraries():
+    for path, tree in MODULES.items():
+        functions = nodes(tree, ast.FunctionDef) if PACKAGE / "models" in path.parents else []
+        allowed = {node for function in functions for node in ast.walk(function)}
+        for node in set(nodes(tree, ast.Import, ast.ImportFrom)) - allowed:
+            assert package_of(ast.unparse(node)) not in LIBRARIES, path
 
 
 def test_unions_in_annotations_are_never_evaluated():

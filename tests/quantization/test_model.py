@@ -374,7 +374,7 @@ def test_the_head_has_its_own_format(is_tied, vocabulary, fp8, device):
     assert report.heads == {"lm_head": describe("FP8()", weight_only)}
     mark = model.config.quantization_config
     assert (mark["format"], mark["weight_only"]) == ("NVFP4()", True)
-    assert mark["head"] == {"format": "FP8()", "weight_only": weight_only}
+    assert mark["others"] == {"lm_head": {"format": "FP8()", "weight_only": weight_only}}
     assert torch.equal(model.model.embed_tokens.weight, embedding)
     actual = zoo.run_text(model)
     assert 0 < relative_error(actual, expected) < 0.045  # FP8 costs 2.7% for each operand.

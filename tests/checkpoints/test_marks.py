@@ -1,4 +1,4 @@
-"""`from_pretrained` cannot read a quantised model's folder, and must raise rather than load it."""
+"""A config beside our own state dict is marked, so that neither library takes codes for weights."""
 
 import copy
 import io
@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from accelerate import init_empty_weights
 from models import zoo
-from safetensors.torch import load_file
+from quantization.formats import FORMATS, assert_same_state
 
 import normkern as nk
 
-AUTO = transformers.AutoModelForCausalLM
+from .support import load
 
 
 def assert_refused(cls, folder):
@@ -23,10 +22,11 @@ def assert_refused(cls, folder):
 
 
 def assert_saved_and_refused(model, folder, **options):
-    model.save_pretrained(folder, **options)
+    type(model).save_pretrained(model, folder, **options)  # It converts nothing.
     mark = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert mark["quantized_by"] == "normkern"
     assert_refused(type(model), folder)
+    assert_same_state(load(type(model), folder).state_dict(), model.state_dict())
 
 
 def assert_reloads(model, folder):
@@ -55,6 +55,7 @@ def model(request):
     return request.param()
 
 
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_each_format_is_refused(model, format, tmp_path):
     assert nk.quantize_model(model, format, weight_only=False).quantized
     assert_saved_and_refused(model, tmp_path)
@@ -101,29 +102,6 @@ def test_a_part_is_refused_if_it_is_quantised(tmp_path):
     assert_reloads(model.model.vision_tower, tmp_path / "vision")
 
 
-def test_a_part_is_refused_when_it_is_loaded_from_the_whole(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.CLIPConfig(text_config={**sizes, "vocab_size": 64}, vision_config=sizes)
-    model = transformers.CLIPModel(config)
-    nk.quantize_model(model, nk.FP8())
-    model.save_pretrained(tmp_path)
-    assert_refused(transformers.CLIPTextModel, tmp_path)
-    assert_refused(transformers.CLIPVisionModel, tmp_path)
-
-
-def test_a_diffusers_pipeline_is_refused(tmp_path):
-    diffusers = pytest.importorskip("diffusers")
-    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "tokenizer_2"])
-    parts = {"transformer": zoo.flux(), "text_encoder_2": zoo.t5_encoder()}
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    pipeline = diffusers.FluxPipeline(scheduler=scheduler, **parts, **absent)
-    nk.quantize_model(pipeline, nk.FP8())
-    pipeline.save_pretrained(tmp_path)
-    for given in parts:  # Each of the two stops the loading by itself.
-        with pytest.raises(ValueError, match="quant_method"):
-            diffusers.FluxPipeline.from_pretrained(tmp_path, **absent, **{given: parts[given]})
-
-
 def test_a_skipped_component_still_loads(tmp_path):
     parts = {"transformer": zoo.flux(), "text_encoder": zoo.t5_encoder()}
     nk.quantize_model(SimpleNamespace(components=parts), nk.FP8(), skip="text_encoder")
@@ -163,26 +141,3 @@ def test_an_adapter_is_saved_alone_and_loads(through, part, tmp_path):
     assert not (tmp_path / "config.json").exists()
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert torch.equal(zoo.run_text(loaded), zoo.run_text(model))
-
-
-@pytest.mark.parametrize("source", ["folder", "model"])
-def test_the_folder_loads_as_the_manual_says(source, kind, tmp_path):
-    model = zoo.qwen3().eval()
-    kind.quantize(model)
-    model.save_pretrained(tmp_path)
-    config = transformers.AutoConfig.from_pretrained(tmp_path)
-    with init_empty_weights():
-        loaded = AUTO.from_config(config if source == "folder" else model.config)
-    kind.quantize(loaded)
-    loaded.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
-    assert torch.equal(zoo.run_text(loaded.eval()), zoo.run_text(model))
-
-
-def test_a_diffusers_folder_loads_in_the_same_way(tmp_path):
-    model = zoo.flux().eval()
-    nk.quantize_model(model, nk.FP8())
-    model.save_pretrained(tmp_path)
-    loaded = type(model).from_config(type(model).load_config(tmp_path)).eval()
-    nk.quantize_model(loaded, nk.FP8())
-    loaded.load_state_dict(load_file(tmp_path / "diffusion_pytorch_model.safetensors"))
-    assert torch.equal(zoo.run_flux(loaded), zoo.run_flux(model))
