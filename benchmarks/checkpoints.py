@@ -2,22 +2,21 @@
 
     python -m benchmarks.checkpoints --out benchmarks/results/checkpoints.jsonl
 
-Each model is written with random weights into a temporary folder, and each load has a new process.
+Each model is written with random weights into a temporary folder.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import gc
 import hashlib
 import json
-import multiprocessing
 import resource
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -75,18 +74,16 @@ def memory_in_use() -> int:
     return resident + (torch.cuda.memory_reserved() if torch.cuda.is_available() else 0)
 
 
-def warm_up(name: str, format: str, device: str) -> int:
-    """Runs a small model, so that the libraries and the GPU's context count as the baseline."""
-    with tempfile.TemporaryDirectory() as folder:
-        write(name, 1, Path(folder), "cpu", hidden_size=128, intermediate_size=128, vocab_size=128)
-        digest(nk.from_pretrained(AUTO, folder, FORMATS[format], device=device))
+def baseline() -> int:
+    """Memory that was freed but kept for reuse would hide a part of the next peak."""
     gc.collect()
     torch.cuda.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
     return memory_in_use()
 
 
 @contextmanager
-def watched(record: Record, step: str, baseline: int) -> Iterator[None]:
+def watched(record: Record, step: str, before: int) -> Iterator[None]:
     """Samples the memory every millisecond."""
     samples, done, start = [memory_in_use()], threading.Event(), time.perf_counter()
 
@@ -101,7 +98,7 @@ def watched(record: Record, step: str, baseline: int) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-    record[f"{step}_peak_mib"] = mib(max(*samples, memory_in_use()) - baseline)
+    record[f"{step}_peak_mib"] = mib(max(*samples, memory_in_use()) - before)
     record[f"{step}_seconds"] = round(time.perf_counter() - start, 1)
 
 
@@ -109,33 +106,27 @@ def mib(count: int) -> int:
     return round(count / 2**20)
 
 
-def convert(name: str, format: str, source: Path, target: Path, device: str) -> tuple[Record, str]:
-    record: Record = {}
-    baseline = warm_up(name, format, device)
-    with watched(record, "quantize", baseline):
-        model = nk.from_pretrained(AUTO, source, FORMATS[format], device=device)
-    with watched(record, "save", baseline):
-        model.save_pretrained(target, max_shard_size="500MB")
-    return {"quantized_mib": mib(size_of(model)), **record}, digest(model)
-
-
-def reload(name: str, format: str, folder: Path, device: str) -> tuple[Record, str]:
-    record: Record = {}
-    with watched(record, "reload", warm_up(name, format, device)):
-        model = nk.from_pretrained(AUTO, folder, device=device)
-    return record, digest(model)
-
-
-def measure(name: str, format: str, source: Path, device: str) -> Record:
+def round_trip(source: Path, format: str, device: str) -> Record:
+    record: Record = {"format": format}
     with tempfile.TemporaryDirectory() as folder:
-        first, before = in_a_process(convert, name, format, source, Path(folder), device)
-        second, after = in_a_process(reload, name, format, Path(folder), device)
-    return {"format": format, **first, **second, "same_bits": before == after}
+        with watched(record, "quantize", start := baseline()):
+            model = nk.from_pretrained(AUTO, source, FORMATS[format], device=device)
+        with watched(record, "save", start):
+            model.save_pretrained(folder, max_shard_size="500MB")
+        record["quantized_mib"], before = mib(size_of(model)), digest(model)
+        del model
+        with watched(record, "reload", baseline()):
+            model = nk.from_pretrained(AUTO, folder, device=device)
+        return {**record, "same_bits": digest(model) == before}
 
 
-def in_a_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
+def measure(name: str, depth: int, formats: list[str], device: str, **changes: int) -> list[Record]:
+    with tempfile.TemporaryDirectory() as path:
+        folder = Path(path)
+        layer = write(name, depth, folder, device, **changes)
+        whole = sum(file.stat().st_size for file in folder.iterdir())
+        sizes = {"layers": depth, "checkpoint_mib": mib(whole), "layer_mib": mib(layer)}
+        return [{"model": name, **sizes, **round_trip(folder, each, device)} for each in formats]
 
 
 def main() -> None:
@@ -145,22 +136,17 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, help="a file to which the results are appended")
     arguments = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["benchmarks.checkpoints"])
-    device = arguments.device
+    formats, device = arguments.formats, arguments.device
     host = machine.describe(device) if device != "cpu" else {"cpu": machine.describe_cpu()}
     for name in arguments.models:
+        # A small model first, so that the libraries and the GPU's context count as the baseline.
+        measure(name, 1, formats, device, hidden_size=128, intermediate_size=128, vocab_size=128)
         for depth in MODELS[name][2]:
-            with tempfile.TemporaryDirectory() as folder:
-                layer = in_a_process(write, name, depth, Path(folder), device)
-                whole = sum(file.stat().st_size for file in Path(folder).iterdir())
-                sizes = {"checkpoint_mib": mib(whole), "layer_mib": mib(layer)}
-                for format in arguments.formats:
-                    record = measure(name, format, Path(folder), device)
-                    line = json.dumps({"model": name, "layers": depth, **sizes, **record, **host})
-                    print(line, flush=True)
-                    if arguments.out:
-                        with arguments.out.open("a") as file:
-                            print(line, file=file)
+            for record in measure(name, depth, formats, device):
+                print(line := json.dumps({**record, **host}), flush=True)
+                if arguments.out:
+                    with arguments.out.open("a") as file:
+                        print(line, file=file)
 
 
 if __name__ == "__main__":

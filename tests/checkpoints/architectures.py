@@ -41,6 +41,8 @@ ARCHITECTURES = {
         {**TEXT, **ROUTING, "num_experts": 11, "moe_intermediate_size": 128},
     ),
     "mixtral": ("MixtralForCausalLM", {**TEXT, **ROUTING, "num_local_experts": 3}),  # w1, w2, w3
+    # normkern leaves its stacked experts, and llmcompressor makes Linear layers of them.
+    "llama4": ("Llama4ForCausalLM", {**TEXT, "num_local_experts": 2, "intermediate_size_mlp": 128}),
     # Its experts are transposed and interleaved, and have biases.
     "gpt_oss": (
         "GptOssForCausalLM",

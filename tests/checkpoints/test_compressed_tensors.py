@@ -109,6 +109,7 @@ def test_transformers_loads_it_into_a_class_with_another_prefix(tmp_path):
         ("moe", nk.FP8(group_size=128), {}, "the experts"),
         ("gpt_oss", nk.MXFP4(), {}, "the experts"),
         ("mixtral", nk.NVFP4(), {"skip": "*.experts"}, "16-bit experts"),
+        ("llama4", nk.FP8(), {}, "Llama 4's experts"),
         ("conv1d", nk.MXFP4(), {}, "the Conv1D layers"),
         ("bert", nk.FP8(), {"head": nk.FP8()}, "this checkpoint's quantised head"),
     ],

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from models import zoo
+from models.tiny import diffusion
 from quantization.formats import KINDS
 
 import normkern as nk
@@ -33,6 +34,15 @@ def test_each_format_round_trips(kind, tmp_path):
     assert_same_model(load(diffusers.AutoModel, tmp_path), model, zoo.run_flux)
     with pytest.raises(ValueError, match="quant_method"):
         FLUX.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Kandinsky5Transformer3DModel", "PriorTransformer"])
+def test_tensors_in_fp32_and_buffers_come_back_in_their_dtypes(name, tmp_path):
+    tiny = diffusion.build(name)
+    tiny.model.save_pretrained(tmp_path / "original")
+    model = load(type(tiny.model), tmp_path / "original", nk.FP8(), torch_dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "ours")
+    assert_same_model(load(type(model), tmp_path / "ours"), model, lambda each: tiny.run(each)[0])
 
 
 def test_layers_of_several_kinds_round_trip(tmp_path):

@@ -21,6 +21,7 @@ CHECKPOINTS = {
     **{f"moe {preset}": ("moe", {"scheme": preset}) for preset in PRESETS},
     "mixtral": ("mixtral", {"scheme": "NVFP4"}),
     "gpt_oss": ("gpt_oss", {"scheme": "NVFP4A16"}),
+    "llama4": ("llama4", {"scheme": "FP8_DYNAMIC"}),
     "tied": ("tied", {"scheme": "FP8", "kv_cache_scheme": KV_CACHE}),
     "vision": ("vision", {"scheme": "FP8_DYNAMIC", "ignore": ["lm_head", "re:.*vision_tower.*"]}),
     "quantised tower": ("vision", {"scheme": "NVFP4A16"}),
@@ -43,7 +44,7 @@ def write(folder, architecture, arguments):
     model = class_of(architecture).from_pretrained(folder / "original")
     modifier = QuantizationModifier(**{"ignore": ["lm_head", *ROUTERS], **arguments})
     samples = torch.utils.data.DataLoader([{"input_ids": row} for row in tokens()])
-    pipeline = "datafree" if architecture in ("vision", "gpt_oss") else "basic"
+    pipeline = "datafree" if architecture in ("vision", "gpt_oss", "llama4") else "basic"
     oneshot(model=model, recipe=modifier, dataset=samples, processor=object(), pipeline=pipeline)
     model.save_pretrained(folder, max_shard_size="200KB")
 

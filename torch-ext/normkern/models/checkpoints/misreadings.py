@@ -10,6 +10,7 @@ from ...quantization.experts import QuantizedExperts
 from ...quantization.linear import QuantizedLinear
 from .marks import quantized_modules
 from .saved_names import SavedNames
+from .with_transformers import split_class
 
 # It decodes experts by code of its own, which is right for no other format.
 _FORMATS_OF_EXPERTS = ("FP8()", "MXFP4()")
@@ -33,6 +34,8 @@ def of(model: Any, names: SavedNames) -> Iterator[str]:
     if has_four_bits and any(map(names.split_of, stacks)):
         yield "16-bit experts beside layers of 4 bits"
 
+    if any(map(split_class, model.modules())):
+        yield "Llama 4's experts, which it expects as Linear layers"
     if any("nf" in vars(module) for module in modules.values()):  # Conv1D's `out_features`.
         yield "the Conv1D layers of this checkpoint"
     if has_untied_head(model) and not ties_only_its_head(model):

@@ -5,7 +5,6 @@ It has no interface for other quantisers, so a subclass of the model takes part 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +14,7 @@ from .files import HUB_OPTIONS, Files
 from .sources import Source
 from .withholding import Withheld, refuse_missing
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def load(
@@ -40,22 +39,34 @@ def load(
             model.__class__, files = own_class, Files(paths)
             stored_config = config.get("quantization_config")
             withheld = Withheld(model, files, stored_config, _SameNames(model), (), will_quantize)
+            dtype, in_fp32 = settings["dtype"], set(settings["keep_in_fp32_modules"])
+            if dtype is None and withheld.stored:
+                raise _DtypeFound(_saved_dtype(withheld))
             found.append(withheld)
-            dtype = settings["dtype"] or _dtype_if_quantized(withheld)
-            in_fp32 = set(settings["keep_in_fp32_modules"])
             withheld.hide(lambda key: torch.float32 if in_fp32 & set(key.split(".")) else dtype)
             # Of a checkpoint in one file, diffusers has renamed old keys in `state`.
             keys = [key for key in keys if key not in withheld.keys]
             rest = {key: files.read(key) if key in files.headers else state[key] for key in keys}
-            settings.update(dtype=dtype, device_map={"": device})
+            settings.update(device_map={"": device})
             return own_class._load_pretrained_model(model, rest, paths, name, keys, **settings)
 
     Loader.__name__ = own_class.__name__
     options.update(use_safetensors=True, output_loading_info=True)
-    model, info = Loader.from_pretrained(name, **options)
+    try:
+        model, info = Loader.from_pretrained(name, **options)
+    except _DtypeFound as signal:
+        options.update(torch_dtype=signal.args[0], force_download=False)
+        model, info = Loader.from_pretrained(name, **options)
     refuse_missing(info["missing_keys"])
     torch.nn.Module.to(model, device)  # Its buffers.
     return found.pop(), info
+
+
+class _DtypeFound(Exception):
+    """A quantised model comes back in its own dtype, rather than in diffusers' default of fp32.
+
+    Only the files show that dtype, and diffusers finds them after it has built the empty model.
+    """
 
 
 class _SameNames:
@@ -84,10 +95,7 @@ def _model_class(cls: Any, config: dict[str, Any]) -> Any:
     )
 
 
-def _dtype_if_quantized(withheld: Withheld) -> torch.dtype | None:
-    """That of its largest plain tensor. diffusers' config has none, and its default is fp32."""
-    headers = (each for key, each in withheld.files.headers.items() if key not in withheld.keys)
-    plain = [header for header in headers if header.dtype in _DTYPES]
-    if not (withheld.stored and plain):
-        return None
-    return _DTYPES[max(plain, key=lambda header: math.prod(header.shape)).dtype]
+def _saved_dtype(withheld: Withheld) -> torch.dtype:
+    """A model in 16 bits may keep some modules in fp32."""
+    plain = (each for key, each in withheld.files.headers.items() if key not in withheld.keys)
+    return next((_NARROW[each.dtype] for each in plain if each.dtype in _NARROW), torch.float32)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .files import HUB_OPTIONS, Files
 from .sources import Source
@@ -38,9 +38,12 @@ def load(
             raise ValueError(
                 f"{name} has an adapter. Load its base model, and then add the adapter"
             )
+        files = Files(paths)
+        if any(".experts.0." in key for key in files.headers):
+            _split_experts(model, dtype)
         ties = model.all_tied_weights_keys
         naming, tied = Naming(model, steps), {*ties, *ties.values()}
-        withheld = Withheld(model, Files(paths), stored_config, naming, tied, will_quantize)
+        withheld = Withheld(model, files, stored_config, naming, tied, will_quantize)
         withheld.hide(_planned_dtypes(model, dtype))
         for pair in [pair for pair in ties.items() if not withheld.targets.isdisjoint(pair)]:
             del ties[pair[0]]  # The checkpoint has codes for one of the two.
@@ -121,6 +124,22 @@ class Naming:
         targets = [name.replace(patterns[0], pattern) for pattern in patterns]
         transposes = any(isinstance(step, Transpose) for step in converter.operations)
         return Source(keys, targets, join, transposes)
+
+
+def split_class(module: nn.Module) -> Any:
+    """For Llama 4's stacked experts: the list of Linear layers that compressed-tensors has."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    entry: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
+    is_split = entry and "compressed-tensors" in entry["quantization_methods"]
+    return entry["module_name"] if is_split else None
+
+
+def _split_experts(model: Any, dtype: torch.dtype) -> None:
+    for name, module in list(model.named_modules()):
+        if cls := split_class(module):
+            with torch.device("meta"):
+                model.set_submodule(name, cls(model.config.get_text_config()).to(dtype))
 
 
 def _quantization_config(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
