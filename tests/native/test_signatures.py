@@ -17,6 +17,7 @@ from normkern._ops import add_op_namespace_prefix, ops
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+WRITTEN_IN_PYTHON = {"routed_experts_backward", "quantize_and_multiply"}
 
 
 def spell(arguments):
@@ -27,7 +28,7 @@ def spell(arguments):
 def schemas():
     prefix = add_op_namespace_prefix("")
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix))
-    for name in {name.removeprefix(prefix).partition(".")[0] for name in names}:
+    for name in {name.removeprefix(prefix).partition(".")[0] for name in names} - WRITTEN_IN_PYTHON:
         schema = getattr(ops, name).default._schema
         yield f"{name}:{spell(schema.arguments)}-> {spell(schema.returns)}"
 

@@ -216,6 +216,23 @@ def test_a_write_quantises_the_experts_that_it_changes(format, device):
         module.down_proj = twin.down_proj.mT
 
 
+@pytest.mark.parametrize("how", ["compiled", "read before a cast", "read before it was replaced"])
+def test_no_write_is_lost(how, device):
+    module, _ = quantized(nk.MXFP4(), device=device)
+    old, expected = module.down_proj, module.down_proj / 2
+    if how == "compiled":
+        torch.compiler.reset()
+        torch.compile(lambda: module.down_proj.div_(2), backend="aot_eager")()
+    elif how == "read before a cast":
+        module.to("cpu", BF16)
+        old.div_(2)
+    else:
+        module.down_proj = expected
+        with pytest.raises(RuntimeError, match="Read the layer's weight again"):
+            old.div_(2)
+    assert torch.equal(module.down_proj.to(expected), expected)
+
+
 def test_transformers_can_initialise_and_switch_a_quantised_model(device):
     tiny = mixtures.build("qwen3_moe")
     model = tiny.model.to(device)

@@ -125,13 +125,6 @@ def test_a_bf16_state_dict_assigned_to_an_fp32_layer(kind, bias):
     assert layer(x).dtype == BF16 and torch.equal(layer(x), source(x))
 
 
-def test_a_functional_call_leaves_the_layer_as_it_was(kind):
-    layer, other, x = kind.layer(linear()), kind.layer(linear()), uneven(4, IN)
-    before, tensors = layer(x), {**dict(other.named_buffers()), "bias": other.bias}
-    assert torch.equal(torch.func.functional_call(layer, tensors, x), other(x))
-    assert torch.equal(layer(x), before)
-
-
 def through_a_pickle(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -384,6 +384,24 @@ def test_the_head_has_its_own_format(is_tied, vocabulary, fp8, device):
     assert torch.equal(zoo.run_text(model), actual)
 
 
+@pytest.mark.parametrize(
+    "duplicate", [lambda model: model, copy.deepcopy], ids=["itself", "a copy"]
+)
+def test_bert_ties_a_quantised_head_whose_bias_is_tied_too(duplicate):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=100, num_hidden_layers=1, **sizes)
+    model = transformers.BertForMaskedLM(config).eval()
+    nk.quantize_model(model, nk.FP8(), head=nk.FP8())
+    model = duplicate(model)
+    head, embedding = model.cls.predictions, model.bert.embeddings.word_embeddings
+    head.bias = nn.Parameter(torch.randn(100))
+    embedding.weight.normal_()
+    model.tie_weights()
+    assert type(head.decoder) is nk.QuantizedLinear and head.decoder.bias is head.bias
+    assert 0 < relative_error(head.decoder.weight, embedding.weight) < 0.03
+    assert model(zoo.tokens("cpu") % 100).logits.isfinite().all()
+
+
 def gpt2():
     config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2)
     return transformers.GPT2LMHeadModel(config).eval()

@@ -1,6 +1,7 @@
 """A quantised layer's `weight`, for models and libraries that read it or write to it."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -14,6 +15,7 @@ import normkern as nk
 
 from .formats import (
     IN,
+    KINDS,
     OUT,
     assert_same_state,
     linear,
@@ -55,22 +57,22 @@ def test_the_weight_leaves_pytorch():
     assert torch.equal(copy.deepcopy(weight), expected)
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        "layer.weight.div_(2)",
-        "layer.weight[3] = 0",
-        "layer.weight.data += x",
-        "layer.weight.data = x",
-        "layer.weight.data.copy_(x)",
-        "layer.weight.t()[16:].mul_(2)",
-        "torch._foreach_mul_([layer.weight[:16], layer.weight[16:]], 2)",
-        "torch.add(x, x, out=layer.weight.data)",
-        "layer.weight = torch.nn.Parameter(x)",
-        "layer.weight = torch.nn.Parameter(x[:32])",
-        "old = layer.weight; layer.weight = torch.nn.Parameter(x); layer.weight = old",
-    ],
-)
+WRITES = [
+    "layer.weight.div_(2)",
+    "layer.weight[3] = 0",
+    "layer.weight.data += x",
+    "layer.weight.data = x",
+    "layer.weight.data.copy_(x)",
+    "layer.weight.t()[16:].mul_(2)",
+    "torch._foreach_mul_([layer.weight[:16], layer.weight[16:]], 2)",
+    "torch.add(x, x, out=layer.weight.data)",
+    "layer.weight = torch.nn.Parameter(x)",
+    "layer.weight = torch.nn.Parameter(x[:32])",
+    "old = layer.weight; layer.weight = torch.nn.Parameter(x); layer.weight = old",
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
 def test_a_write_quantises_the_weight_again(kind, write, device):
     layer, x = kind.layer(linear(device=device, bias=False)), uneven(OUT, IN, device=device) / 32
     plain = nn.Linear(IN, OUT, bias=False, device=device)
@@ -82,6 +84,138 @@ def test_a_write_quantises_the_weight_again(kind, write, device):
     fresh = relative_error(kind.layer(plain).quantized_weight.dequantize(), plain.weight)
     assert error <= 1.1 * fresh + 1e-6
     assert layer(x).shape == (OUT, plain.out_features)
+
+
+def between_two_calls(write):
+    names = {"torch": torch}
+    exec(f"def run(layer, x):\n before = layer(x)\n {write}\n return before, layer(x)", names)
+    return names["run"]
+
+
+def assert_compiled_write_is_the_eager_one(kind, write, device, **options):
+    layer, x = kind.layer(linear(device=device, bias=False)), uneven(OUT, IN, device=device) / 32
+    twin, run = copy.deepcopy(layer), between_two_calls(write)
+    torch.compiler.reset()
+    for actual, expected in zip(torch.compile(run, **options)(layer, x), run(twin, x)):
+        assert relative_error(actual, expected) < 2**-8
+    assert relative_error(layer.weight, twin.weight) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "write", [*WRITES, "old = layer.weight; torch._dynamo.graph_break(); old.mul_(2)"]
+)
+def test_a_compiled_write_quantises_the_weight_again(write, device):
+    kind = KINDS["fp8_weight_only"]
+    assert_compiled_write_is_the_eager_one(kind, write, device, backend="aot_eager")
+
+
+def test_a_write_in_place_does_not_break_a_graph(kind, device):
+    write = "layer.weight.data[3:].div_(2)"
+    assert_compiled_write_is_the_eager_one(kind, write, device, backend="aot_eager", fullgraph=True)
+
+
+def test_inductor_keeps_a_write(device):
+    kind, write = KINDS["fp8_weight_only"], "layer.weight.div_(2)"
+    assert_compiled_write_is_the_eager_one(kind, write, device, fullgraph=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_write_to_a_view_that_a_graph_returned_is_refused():
+    layer = nk.QuantizedLinear(linear(), nk.FP8())
+    torch.compiler.reset()
+    view = torch.compile(lambda: layer.weight.mul_(2)[3:], backend="aot_eager")()
+    assert torch.equal(view, layer.weight[3:])
+    with pytest.raises(RuntimeError, match="Read the layer's weight again"):
+        view.zero_()
+
+
+class Running(nn.Module):
+    def __init__(self, layer, function):
+        super().__init__()
+        self.layer, self.function = layer, function
+
+    def forward(self, x):
+        return self.function(self.layer, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_reads_the_weight(strict):
+    def multiply(layer, x):
+        return F.linear(x.to(layer.weight.dtype), layer.weight) + x @ layer.weight.detach().T
+
+    module, x = Running(nk.QuantizedLinear(linear(), nk.NVFP4()), multiply), uneven(4, IN)
+    program = torch.export.export(module, (uneven(4, IN),), strict=strict)
+    torch.export.save(program, io.BytesIO())
+    assert torch.equal(program.module()(x), module(x))
+
+
+@pytest.mark.parametrize("write", WRITES[:8])
+def test_export_refuses_a_write(write):
+    module = Running(nk.QuantizedLinear(linear(), nk.FP8()), between_two_calls(write))
+    with pytest.raises(RuntimeError, match="cannot record a write to a quantised weight"):
+        torch.export.export(module, (uneven(OUT, IN),))
+
+
+# After these, a Parameter that was read earlier is still the layer's.
+MOVES = [
+    "layer.half()",
+    "layer.to(elsewhere)",
+    "layer.to(elsewhere).to(x.device, torch.float32)",
+    "layer.weight.data = x",
+    "old.data = x.float()",
+    "layer.load_state_dict(other.state_dict())",
+    "layer.weight = other.weight; layer.weight = old",
+]
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_a_weight_that_was_read_earlier_follows_its_layer(kind, move, device):
+    layer, other = (kind.layer(linear(device=device)) for _ in range(2))
+    old, x = layer.weight, uneven(OUT, IN, device=device)
+    exec(move, {**locals(), "torch": torch, "elsewhere": "cpu"})
+    assert (old.dtype, old.device) == (layer.dtype, layer.weight.device)
+    assert torch.equal(old, layer.weight)
+    expected = layer.quantized_weight.dequantize() / 2
+    old.div_(2)
+    assert relative_error(layer.quantized_weight.dequantize(), expected) < 1e-6
+
+
+def test_a_weight_that_was_read_earlier_follows_a_change_of_weight_only():
+    model = nn.Sequential(linear())
+    nk.quantize_model(model, nk.FP8(group_size=128))
+    old = model[0].weight
+    nk.quantize_model(model, nk.FP8(group_size=128), weight_only=True)
+    expected = old / 2
+    old.div_(2)
+    assert torch.equal(model[0].weight, expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "layer.weight = torch.nn.Parameter(x)",
+        "layer.load_state_dict(other.state_dict(), assign=True)",
+        "layer.to('meta')",
+        "old = old.data; layer.weight.data = x",
+        "layer.weight = x; old = old[:]",
+    ],
+)
+@pytest.mark.parametrize("write", ["old.mul_(2)", "old.data[3] = 0", "old.data = x"])
+def test_a_write_to_a_weight_that_was_replaced_is_refused(write, change):
+    layer, other = (nk.QuantizedLinear(linear(), nk.NVFP4()) for _ in range(2))
+    names = {
+        "torch": torch,
+        "layer": layer,
+        "other": other,
+        "old": layer.weight,
+        "x": uneven(OUT, IN),
+    }
+    before = layer.weight.clone()
+    exec(change, names)
+    with pytest.raises(RuntimeError, match=r"Read the layer's weight again|a view of"):
+        exec(write, names)
+    assert torch.equal(names["old"], before)
 
 
 def test_a_power_of_two_changes_the_weight_exactly(kind):
@@ -124,15 +258,16 @@ def test_rwkv_which_divides_its_weights(format, device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_rwkv_divides_its_weights_when_it_is_compiled():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_rwkv_divides_its_weights_when_it_is_compiled(backend):
     model, tokens = language.build("RwkvForCausalLM", rescale_every=1).model, zoo.tokens("cpu") % 16
     model.train()(tokens)
     nk.quantize_model(model, nk.FP8(), weight_only=True)
     expected = copy.deepcopy(model).eval()(tokens[:, :2]).logits
     assert not model.rwkv.layers_are_rescaled
     torch.compiler.reset()
-    for fullgraph in (False, True):
-        compiled = torch.compile(model.eval(), backend="eager", fullgraph=fullgraph)
+    compiled = torch.compile(model.eval(), backend=backend, fullgraph=True)
+    for _ in range(2):
         assert relative_error(compiled(tokens[:, :2]).logits, expected) < 1e-4
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ._codes.decoding import decode, scale_groups
+from ._codes.decoding import dequantize
 from ._codes.encoding import Encoding
-from ._codes.swizzle import unswizzle
 from ._dispatch.private import register_dataclass
 from .formats import FP8, MXFP4, MXFP8, NVFP4, Format
 
@@ -40,19 +38,8 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """`data * block_scale * scale`, computed in fp32 by PyTorch."""
-        values = decode(self.data)
-        *leading, width = values.shape
         encoding = Encoding.unpack(*self.format._pack())
-        if self.block_scale is not None:
-            scales = decode(self.block_scale)
-            if encoding.swizzled:
-                blocks = width // encoding.group_size
-                scales = unswizzle(scales, math.prod(leading), blocks).reshape(*leading, blocks)
-            values = scale_groups(values, scales)
-        if self.scale is not None:
-            given = encoding.given_scale is not None
-            values = scale_groups(values, self.scale.reshape(1) if given else self.scale)
-        return values.to(dtype)
+        return dequantize(self.data, self.scale, self.block_scale, encoding).to(dtype)
 
 
 for _class in (Quantized, FP8, NVFP4, MXFP8, MXFP4):

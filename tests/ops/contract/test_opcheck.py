@@ -64,7 +64,10 @@ def signature(operator, arguments):
     return operator, str(kinds)
 
 
-@pytest.mark.parametrize("name", operator_names())
+# No public op calls the one that is left out. tests/quantization/test_transforms.py has it.
+@pytest.mark.parametrize(
+    "name", [name for name in operator_names() if name != "quantize_and_multiply"]
+)
 def test_opcheck(name, device, suite_limits):
     calls = {
         signature(*call): call

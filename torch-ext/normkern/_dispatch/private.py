@@ -12,23 +12,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import _disable_dynamo as without_dynamo
 from torch._C import DisableTorchFunctionSubclass as without_torch_function
+from torch._C import _are_functorch_transforms_active as are_transforms_active
+from torch._C import _get_tracing_state as jit_tracing_state
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._ops import OpOverload
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "OpOverload",
+    "are_transforms_active",
     "base_of",
     "call_cuda_kernel",
     "is_any_autocast_enabled",
+    "is_exporting",
+    "jit_tracing_state",
     "register_dataclass",
     "schema_of",
     "tensor_without_storage",
     "tree_leaves",
     "tree_map_only",
+    "without_dynamo",
     "without_torch_function",
 ]
+
+
+def is_exporting() -> bool:
+    """Dynamo calls this for its answer. In torch 2.11 it takes the public one to be always true."""
+    return torch.compiler.is_exporting()
+
+
+# This is `torch.compiler.assume_constant_result`, without its slow import of dynamo.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def schema_of(operator: OpOverload) -> torch.FunctionSchema:

@@ -4,7 +4,7 @@ quantize   `quantize_model`: the order of its steps, and what happens if one fai
 choice     the recipe of each module, from the caller's arguments
 selection  which layers are quantised, and why the others are not
 siblings   the layers that are multiplied as one, such as Q, K and V
-rescaling  keeps RWKV's writes to its weights out of compiled graphs
+tying      lets transformers find a quantised head when it ties weights
 checkpoints/  `from_pretrained` and `save_pretrained`
 report     what `quantize_model` returns
 """

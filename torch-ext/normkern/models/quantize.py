@@ -20,7 +20,7 @@ from ..patching.modules import named_modules
 from ..quantization.experts import QuantizedExperts, weights_of
 from ..quantization.linear import QuantizedLinear
 from ..quantization.recipes import Recipe, recipe_for
-from . import rescaling, siblings
+from . import siblings, tying
 from .checkpoints.marks import mark_configs
 from .checkpoints.saving import save_as_compressed_tensors
 from .choice import choose
@@ -67,7 +67,7 @@ def finish(model: Any, modules: list[nn.Module]) -> patching.Report:
     mark_configs(modules)
     save_as_compressed_tensors(modules)
     siblings.keep_joins_quantized(modules)
-    rescaling.keep_out_of_graphs(modules)
+    tying.keep_ties_working(modules)
     return patching.patch(model)
 
 

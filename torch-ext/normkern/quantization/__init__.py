@@ -2,6 +2,7 @@
 
 linear     `QuantizedLinear`
 experts    `QuantizedExperts`
+holder     how that layer holds its weight, and shows it to models and loaders
 recipes    what differs between the formats
 weight     a layer's codes and scales
 stacks     those of stacked experts
@@ -13,6 +14,7 @@ trial      tries a product on the user's GPU before it is trusted
 gradient   the backward pass of a layer that quantises its input
 sharing    lets the layers that read one tensor share its codes
 decoded    what a model gets when it reads a layer's `weight`
+exported   the same under `torch.export`
 state      a layer's entries in a state dict
 loaders    serves the loaders that do not tell a layer enough
 """

@@ -6,13 +6,11 @@ PyTorch's private names: as a subclass of `nn.Module`, it uses and overrides tho
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from types import MethodType
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from .._dispatch.checks import FLOATS
 from .._dispatch.private import is_any_autocast_enabled
@@ -22,10 +20,10 @@ from ..ops.activation.options import Gating
 from ..ops.experts.operators import routed_experts
 from ..quantized import Quantized
 from . import loaders, stacks, state
-from .decoded import DecodedWeight
+from .decoded import DecodedWeight, following
 from .moving import sparing_buffers
 from .recipes import Recipe
-from .stacks import StackSource
+from .stacks import DecodedStack, StackSource
 from .weight import Weight
 
 PROJECTIONS = ("gate_up", "down")
@@ -152,7 +150,7 @@ class QuantizedExperts(nn.Module):
     def _source(self, projection: str) -> StackSource:
         return StackSource(self.recipe, self._stack(projection), self.shapes[projection])
 
-    def _replace_weight(self, projection: str, values: Tensor) -> StackSource:
+    def _replace_weight(self, projection: str, values: Tensor) -> None:
         shape = self._as_given(torch.empty(self.shapes[projection], device="meta")).shape
         if not isinstance(values, Tensor) or values.shape != shape or values.dtype not in FLOATS:
             raise ValueError(f"{projection} must be a tensor of floats with shape {list(shape)}")
@@ -165,16 +163,13 @@ class QuantizedExperts(nn.Module):
             self._buffers.update(zip(_BUFFERS[projection], stack))
         else:
             self.hold({projection: values})
-        return self._source(projection)
 
     def __getattr__(self, name: str) -> Any:
         if (projection := self._projection_called(name)) is None:
             return super().__getattr__(name)
         source, shape = self._source(projection), self.shapes[projection]
-        if is_compiling():  # A compiler itself drops the work if no value is used.
-            return self._as_given(source.decode(self.dtype))
         outline = self._as_given(torch.empty(shape, dtype=self.dtype, device="meta"))
-        return DecodedWeight(outline, source, partial(self._replace_weight, projection))
+        return DecodedStack.read(self, name, source, outline)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (projection := self._projection_called(name)) is None:
@@ -188,8 +183,9 @@ class QuantizedExperts(nn.Module):
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedExperts:
         """Serves `.to`, `.cuda`, `.half` and their kin. Codes and scales move, but are not cast."""
-        self.dtype = convert(self._stack("down").codes.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(sparing_buffers(self, convert), recurse)
+        with following(self):
+            self.dtype = convert(self._stack("down").codes.new_empty(0, dtype=self.dtype)).dtype
+            return super()._apply(sparing_buffers(self, convert), recurse)
 
     def _load_from_state_dict(
         self,

@@ -104,6 +104,11 @@ def recipe_for(format: object, weight_only: bool | None = None, argument: str = 
     raise ValueError(f"weight_only cannot be False in {found.name}, which has no such product")
 
 
+def recipe_called(name: str, weight_only: bool) -> Recipe:
+    """For a graph, which can hold only plain values."""
+    return next(r for r in (WEIGHT_ONLY_RECIPES if weight_only else RECIPES) if r.name == name)
+
+
 def _without_layout(format: object) -> object:
     """A user need not know how a product wants its scales laid out."""
     if isinstance(format, (MXFP8, NVFP4, MXFP4)):

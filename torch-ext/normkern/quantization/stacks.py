@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..formats import FP8, MXFP4, NVFP4
 from ..quantized import Quantized
-from .decoded import Source
+from .decoded import DecodedWeight, Source
 from .recipes import Recipe
 from .weight import Weight
 
@@ -104,5 +104,12 @@ class StackSource(Source):
 
     def _as_matrix(self, experts: slice) -> Source:
         stack = typed(self.recipe, self.weight)
-        rows = Weight._make(x if x is None else x[experts].flatten(0, 1) for x in stack)
+        rows = Weight._make([x if x is None else x[experts].flatten(0, 1) for x in stack])
         return Source(self.recipe, rows, (len(rows.codes), self.shape[-1]))
+
+
+class DecodedStack(DecodedWeight):
+    @property
+    def source(self) -> Source:
+        recipe, weight, shape = super().source
+        return StackSource(unswizzled(recipe), weight, shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._codes import decoding, encoding
 from ..._codes.encoding import Encoding
-from ..._codes.swizzle import swizzled_shape, unswizzle
+from ..._codes.swizzle import swizzled_shape
 from ..._dispatch import checks
 from ...formats import Format
 from ...quantized import Quantized
@@ -72,22 +72,7 @@ class Matrix(NamedTuple):
 
     def decode(self, first: int, count: int) -> Tensor:
         """Those of its rows in fp32, as `Quantized.dequantize` gives them."""
-        chosen = slice(first, first + count)
-        values = decoding.decode(self.data[chosen])
-        if self.block_scale is not None:
-            blocks = self.block_scale.view(torch.uint8)
-            if self.encoding.swizzled:
-                columns = values.shape[1] // self.encoding.group_size
-                blocks = unswizzle(blocks, len(self.data), columns)
-            values = decoding.scale_groups(
-                values, decoding.decode(blocks[chosen].view(self._block_dtype))
-            )
-        if self.scale is not None:
-            is_shared = self.scale.numel() == 1
-            values = decoding.scale_groups(
-                values, self.scale.reshape(1) if is_shared else self.scale[chosen]
-            )
-        return values
+        return decoding.dequantize(*self[:3], self.encoding, slice(first, first + count))
 
     def _check_block_dtype(self, name: str, dtype: torch.dtype) -> None:
         """The binding cannot name e8m0, so both take any other byte but NVFP4's for it."""
