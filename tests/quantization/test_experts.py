@@ -9,6 +9,7 @@ import pickle
 import pytest
 import torch
 import transformers
+import transformers.initialization
 from accelerate import init_empty_weights, load_checkpoint_in_model
 from models.compare import Launches
 from models.routing import EXPERTS, Loop, experts_of, routed

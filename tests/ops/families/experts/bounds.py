@@ -59,11 +59,17 @@ def result_interval(input, index, routing_weights, gate_up, down, *, is_exact=Fa
     return Interval.moved(lambda part: part.squeeze(1), total)
 
 
-def assert_result_within_bounds(arguments, where="", is_exact=False):
+def decoded(weights):
+    """In fp64. The reference's decoder is slow, so a test of many calls runs it once."""
+    return {name: exact(weights[name]) for name in ("gate_up", "down")}
+
+
+def assert_result_within_bounds(arguments, where="", is_exact=False, stacks=None):
+    """`stacks` are the `decoded` ones of `arguments`."""
     __tracebackhide__ = True
     found, interval = (
         nk.routed_experts(**arguments),
-        result_interval(**arguments, is_exact=is_exact),
+        result_interval(**arguments | (stacks or {}), is_exact=is_exact),
     )
     assert found.dtype == arguments["input"].dtype
     assert_within(found, interval, f"{describe(arguments)} {where}")

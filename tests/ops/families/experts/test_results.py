@@ -13,7 +13,7 @@ from ops.support.marks import each
 from ops.support.placement import Layout, assert_guards_intact, dirty
 from ops.support.tensors import BF16, DTYPES, FP16, FP32
 
-from .bounds import assert_result_within_bounds
+from .bounds import assert_result_within_bounds, decoded
 from .mixtures import (
     ALL_KINDS,
     BY_EXPERT,
@@ -33,13 +33,14 @@ HALVES = {"bf16": BF16, "fp16": FP16}
 def check_every_path(experts, device, use_plan, gatings=("silu",), spread=None, **dtypes):
     __tracebackhide__ = True
     weights, failures = experts.weights(EXPERTS, device), Failures()
+    stacks = decoded(weights)
     for (name, path), gating in itertools.product(paths_on(device).items(), gatings):
         use_plan(path.plan)
         if spread:
             path = path._replace(routing=path.routing._replace(spread=spread))
         arguments = {**path.tokens(experts, device, **dtypes), **weights, **GATINGS[gating]}
         with failures.noted():
-            assert_result_within_bounds(arguments, f"{name}, {gating}", experts.is_exact)
+            assert_result_within_bounds(arguments, f"{name}, {gating}", experts.is_exact, stacks)
     failures.assert_none()
 
 
@@ -123,13 +124,14 @@ def test_sizes_that_fill_no_tile_between_guard_cells(widths, kind, device, use_p
     for dtype, options in [(BF16, {}), (FP16, GPT_OSS)]:
         experts = Experts(kind, dtype, *widths, bias_dtype=dtype, is_exact=True)
         weights = experts.weights(3, device)
+        stacks = decoded(weights)
         for tokens, plan in zip(counts, itertools.cycle(["default plan", "GB10's plan"])):
             use_plan(plan)
             given = experts.tokens(Routing(tokens, 1, 3, "all on one"), device)
             out = dirty(given["input"], Layout(gaps=(0, 8)))
             arguments = {**given, **weights, **options, "out": out}
             with failures.noted():
-                assert assert_result_within_bounds(arguments, plan, True) is out
+                assert assert_result_within_bounds(arguments, plan, True, stacks) is out
                 assert_guards_intact({"out": out}, describe(arguments))
     failures.assert_none()
 
