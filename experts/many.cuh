@@ -24,31 +24,31 @@ struct PlainRows : StagedInRows<256> {
 
 // A transposed weight stays so in its stage, where each line is a column.
 struct PlainTransposed : StagedInRows<256> {
-  static constexpr int kLineVectors = kRows / kChunk, kLineBytes = 2 * kRows;
+  static constexpr int kColumnVectors = kRows / kChunk, kColumnBytes = 2 * kRows;
   const char* data;
   int64_t column_stride;
   int width;
 
   NORMKERN_DEVICE PlainTransposed(const Weight& weight, const BlockRows<kRows>& rows)
-      : data(weight.data + 2 * rows.row(threadIdx.x % kLineVectors * kChunk, kChunk)),
+      : data(weight.data + 2 * rows.row(threadIdx.x % kColumnVectors * kChunk, kChunk)),
         column_stride(rows.projection.stack.column_stride),
         width(weight.width) {}
 
   NORMKERN_DEVICE void start(char* stage, int first_column) const {
 #pragma unroll
-    for (int first = 0; first < kStageColumns; first += kTileThreads / kLineVectors) {
-      const int line = first + threadIdx.x / kLineVectors, column = first_column + line;
-      start_copy(stage + staged_at(line, threadIdx.x % kLineVectors, kLineBytes),
+    for (int first = 0; first < kStageColumns; first += kTileThreads / kColumnVectors) {
+      const int line = first + threadIdx.x / kColumnVectors, column = first_column + line;
+      start_copy(stage + staged_at(line, threadIdx.x % kColumnVectors, kColumnBytes),
                  data + (column < width ? column : 0) * column_stride, column < width);
     }
   }
 
   static NORMKERN_DEVICE unsigned place_of(unsigned lane, unsigned first_row) {
-    return staged_at(lane % 16, first_row / kChunk + lane / 16, kLineBytes);
+    return staged_at(lane % 16, first_row / kChunk + lane / 16, kColumnBytes);
   }
 
   static NORMKERN_DEVICE uint4 load(const char* stage, unsigned place, int row, int part) {
-    return load_matrices<true>(stage + (place ^ 2 * row) + 16 * part * kLineBytes);
+    return load_matrices<true>(stage + (place ^ 2 * row) + 16 * part * kColumnBytes);
   }
 };
 
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
   const Weight weight = projection.stack.weight_of(tile.expert);
   const BlockRows<Source::kRows> rows{projection, int(blockIdx.x % row_groups)};
   Source source = source_of<Source>(weight, rows);
-  // Past the tile's end it repeats the last slot, whose sums are then dropped.
+  // Past the tile's end it repeats the last slot, which is then not read.
   const auto slot_of = [&](int member) {
     return sorted.slots[tile.first + min(member, tile.count - 1)];
   };

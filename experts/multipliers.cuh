@@ -33,9 +33,8 @@ struct PlainColumns : AlignedColumns<kColumns, 2> {
   }
 };
 
-template <class Format, template <int> class Columns>
+template <class Format, template <int> class Columns, int kRowTiles = 1>
 struct AlongRows {
-  static constexpr int kRowTiles = Format::kColumns == 32 ? 2 : 1;  // Only four bits gain from two.
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kStep = 4 * Format::kColumns;
   static constexpr int kMostWarps = 16, kLeastBlocks = kAimsAtOneBlock<Format>;
@@ -50,6 +49,7 @@ struct AlongRows {
         projection.input, projection.stack.first,
         [&](int i) { return WeightRow{weight, rows.row(8 * i + lane_group)}; },
         [&](int) { return projection.input_row(team.slot(lane_group)); });
+    warp.prefetch_rows(projection.tune);
     add_all_steps(warp);
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
@@ -125,7 +125,8 @@ struct AlongColumns {
 };
 
 template <class Multiplier>
-void plan_and_launch(const Projection& projection, const Launcher& launcher) {
+void plan_and_launch(Projection projection, const Launcher& launcher) {
+  projection.tune = TUNE("PRE", 0);
   const Routing& routing = projection.routing;
   const int64_t blocks = int64_t{BlockRows<Multiplier::kRows>::groups_in(projection)} *
                          std::min(routing.slots(), routing.experts);
@@ -147,6 +148,10 @@ void project_few(const Projection& projection, WeightLayout layout, const Launch
     plan_and_launch<AlongColumns<T>>(projection, launcher);
   } else {
     with_format(projection.stack.first, [&](auto format) {
+      if constexpr (decltype(format)::kColumns == 32) {
+        if (TUNE("RT", 2) == 2)
+          return plan_and_launch<AlongRows<decltype(format), Columns, 2>>(projection, launcher);
+      }
       plan_and_launch<AlongRows<decltype(format), Columns>>(projection, launcher);
     });
   }

@@ -2,7 +2,9 @@
 
 namespace normkern {
 
-void multiply(const Product& product, Stream stream) {
+void multiply(const Product& given, Stream stream) {
+  Product product = given;
+  product.tune = TUNE("PRE", 0);
   const Launcher launcher = Launcher::on(stream);
   const Weight& weight = product.first_weight();
   const TokenType type = product.tokens.type;

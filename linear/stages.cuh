@@ -35,7 +35,10 @@ NORMKERN_DEVICE void start_copy(char* to, const char* from, bool exists) {
                : "memory");
 }
 
-NORMKERN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Unlike at `__syncthreads`, the warps may arrive from different places in the code.
+NORMKERN_DEVICE void meet_with_copies_done() {
+  asm volatile("cp.async.wait_all; barrier.sync 0;" ::: "memory");
+}
 
 // Four matrices of 8 by 8 values. Each lane names one of their lines.
 template <bool kTransposes = false>
@@ -70,13 +73,14 @@ struct RowCopier {
 
   static NORMKERN_DEVICE int line(int i) { return i * kRowsAtOnce + threadIdx.x / kStageVectors; }
 
-  NORMKERN_DEVICE void start(char* stage, int first_column, int width) const {
+  // Rows from `count` on become zeros.
+  NORMKERN_DEVICE void start(char* stage, int first_column, int width, int count = kCount) const {
     const int vector = threadIdx.x % kStageVectors, column = first_column + vector * kChunk;
     const bool exists = column < width;
 #pragma unroll
     for (int i = 0; i < kCount / kRowsAtOnce; ++i) {
       start_copy(stage + moved(staged_at(line(0), vector), i * kRowsAtOnce, 0),
-                 rows[i] + (exists ? 2 * column : 0), exists);
+                 rows[i] + (exists ? 2 * column : 0), exists && line(i) < count);
     }
   }
 };
@@ -175,8 +179,12 @@ struct Decoded : StagedInRows<Format::kScalesSums ? 128 : 256> {
     const int column = first_column + own_column(), columns = end - column;
     pieces[i] = {};
     if (columns <= 0) return;
-    pieces[i].template load<true>(codes[i] + Format::bytes_of(column),
-                                  scales[i] + Format::scale_offset(layout, column), columns);
+    // A stage takes a part of each line, so without this some would wait for DRAM in every row.
+    const unsigned byte = Format::bytes_of(column);
+    if (byte % kLineBytes == 0 && Format::bytes_of(columns) > kLineBytes)
+      prefetch_to_l2(codes[i] + byte + kLineBytes);
+    pieces[i].template load<true>(codes[i] + byte, scales[i] + Format::scale_offset(layout, column),
+                                  columns);
   }
 
   // The values of an even column and the next, which are exact in `T`.

@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kTileThreads, 1)
       [&](int own) { return input.data + (first_token + min(own, count - 1)) * input.stride; });
   prefetch_to_l2(weight.data + row_of(threadIdx.x) * weight.stride +
                  begin / (weight.four_bits() ? 2 : 1));
+  // If `finish` could start early, all its blocks would crowd on the few idle multiprocessors.
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
   Source source(weight, weight, row_of, begin, end);
   WarpTile<Source, T> warp;

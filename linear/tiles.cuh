@@ -72,30 +72,32 @@ struct WarpTile {
   }
 
   // Multiplies one stage while the other is filled. The stages are free again when it returns.
+  //
+  // Two warps share each tensor core, and one decodes while the other multiplies. For that, one
+  // meets the barrier before it decodes the next stage, and one after it has decoded this stage.
   NORMKERN_DEVICE void add_columns(Stage<Source> (&stages)[2], Source& source,
                                    const RowCopier<kTileTokens>& tokens, int count, int column,
                                    int end) {
-    tokens.start(stages[0].tokens, column, end);
-    source.start(stages[0].weights, column);
-    source.finish(stages[0].weights, column);
-    for (int turn = 0; column < end; turn ^= 1) {
-      Stage<Source>&stage = stages[turn], &next = stages[turn ^ 1];
-      wait_for_copies();
-      __syncthreads();
-      column += kStageColumns;
-      tokens.start(next.tokens, column, end);
-      source.start(next.weights, column);
-      // Two warps share each tensor core, and one decodes while the other multiplies.
-      const bool decodes_first = first_token > 0;
-      if (decodes_first) source.finish(next.weights, column);
-      if (first_token < count) {
+    const auto start_copies = [&](Stage<Source>& stage, int first_column) {
+      tokens.start(stage.tokens, first_column, end, count);
+      source.start(stage.weights, first_column);
+    };
+    const bool is_ahead = first_token > 0;
+    start_copies(stages[0], column);
+    if (is_ahead) source.finish(stages[0].weights, column);
+    for (int turn = 0; column < end; column += kStageColumns, turn ^= 1) {
+      const auto begin_stage = [&] {
+        meet_with_copies_done();
+        start_copies(stages[turn ^ 1], column + kStageColumns);
+      };
+      if (is_ahead) begin_stage();
+      source.finish(stages[turn ^ is_ahead].weights, column + is_ahead * kStageColumns);
+      if (!is_ahead) begin_stage();
+      if (first_token >= count) continue;
 #pragma unroll kPartsAtOnce
-        for (int part = 0; part < kStageParts; ++part) add(stage, part);
-      }
-      if (!decodes_first) source.finish(next.weights, column);
+      for (int part = 0; part < kStageParts; ++part) add(stages[turn], part);
     }
-    wait_for_copies();
-    __syncthreads();
+    meet_with_copies_done();
   }
 };
 
