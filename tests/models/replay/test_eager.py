@@ -110,6 +110,20 @@ def counter_in_a_closure():
     return module
 
 
+class Logged(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.log = [].append
+
+    def factor(self, x):
+        self.log(None)
+        return self.count
+
+    @property
+    def count(self):
+        return len(self.log.__self__)
+
+
 class Iterated(Scaled):
     def __init__(self):
         super().__init__()
@@ -153,6 +167,7 @@ class FromAList(Scaled):
         (CounterInTheClass, "CounterInTheClass.calls"),
         (GlobalCounter, "keeps Python state in CALLS"),
         (counter_in_a_closure, "keeps Python state in calls"),
+        (Logged, "act_fn.log"),
         (Iterated, "act_fn.factors is a count"),
         (Drawn, "draws random numbers"),
         (Syncing, "waits for the GPU"),
@@ -173,7 +188,11 @@ def test_a_users_module_without_state_is_replayed(device):
                 self.constant = torch.full((), 2.0, device=x.device)
             return 2.0 if self.constant is None else self.constant
 
-    build = with_activation(SetUpOnce, device)
+    def build():
+        model = tiny("Qwen3NextForCausalLM", device)
+        model.model.norm = nn.Sequential(model.model.norm, SetUpOnce())
+        return model
+
     model = build()
     report = nk.cudagraph(model)
     assert_same(generate(model), generate(build()))
@@ -194,6 +213,22 @@ def test_a_window_that_only_the_cache_knows(device):
     """Llama's mask has no window, but its cache takes one from a stray setting."""
     report = check(lambda: tiny("LlamaForCausalLM", device, sliding_window=12), "masks do not hide")
     assert report.replayed > 0  # Until the window is full.
+
+
+def test_a_users_forward_that_counts_the_masks_columns(device):
+    def build():
+        model = tiny("Qwen3ForCausalLM", device)
+        stock = model.model.forward
+
+        def forward(attention_mask, **others):
+            outputs = stock(attention_mask=attention_mask, **others)
+            outputs.last_hidden_state *= attention_mask.shape[1]
+            return outputs
+
+        model.model.forward = forward
+        return model
+
+    check(build, "other logits")
 
 
 def test_attention_that_counts_its_keys(device):

@@ -14,6 +14,8 @@ pytestmark = [
 ]
 
 NAMES = sorted(set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()))
+# A repeated token would tie in Doge's choice of keys, and `topk` may break a tie either way.
+SETTINGS = {"use_cache": True, "no_repeat_ngram_size": 1}
 # Their first two layers have no attention, and `generate` needs one that has.
 WITH_ATTENTION = {
     "BambaForCausalLM": {"attn_layer_indices": [1]},
@@ -28,11 +30,11 @@ def test_generation(name, device, record_property):
         pytest.skip(f"{name}: {language.LEFT_OUT[name]}")
     try:
         model = tiny(name, device, **WITH_ATTENTION.get(name, {}))
-        expected = generate(model, use_cache=True)
+        expected = generate(model, **SETTINGS)
     except Exception as error:
         pytest.skip(f"{name} does not generate without cudagraph: {error!r}")
     report = nk.cudagraph(model)
-    actual = generate(model, use_cache=True)
+    actual = generate(model, **SETTINGS)
     record_property("replay", (device.type, name, report.reason))
     assert_same(actual, expected)
     assert report.reason or report.replayed >= 8

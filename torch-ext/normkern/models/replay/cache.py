@@ -42,8 +42,7 @@ class PaddedCache:
         self.length = int(filled[0].get_seq_length()) if filled else 0
         self.end = _end(self.length, [_window(layer) for layer in filled])
         self.position = torch.full((1,), self.length, device=device)
-        self.for_model = _copied(cache, device)
-        self.for_model.layers = [_copied(layer, device) for layer in cache.layers]
+        self.for_model = twin_of(cache, device)
         biases: Biases = {}
         self.layers = [
             _PaddedLayer(layer, twin, self.length, self.end, self.position, biases)
@@ -73,6 +72,13 @@ class PaddedCache:
         keys = [vars(layer).get("keys") for layer in self._cache.layers]
         states = (vars(layer).get("conv_states", {}).values() for layer in self._cache.layers)
         return [*keys, *(each for layer in states for each in layer)]
+
+
+def twin_of(cache: Any, device: torch.device) -> Any:
+    """It shares the tensors on the GPU. `cache` sees nothing else that a step changes in it."""
+    twin = _copied(cache, device)
+    twin.layers = [_copied(layer, device) for layer in cache.layers]
+    return twin
 
 
 def trim(cache: Any) -> None:
@@ -170,8 +176,6 @@ def _widened(token: Tensor, cache: Tensor) -> Tensor:
 
 
 def _copied(holder: Any, device: torch.device) -> Any:
-    """With the same tensors on the GPU, so that a failed capture changes nothing of the call's."""
-
     def own(value: Any) -> Any:
         if isinstance(value, Tensor) and value.device != device:
             return value.clone()

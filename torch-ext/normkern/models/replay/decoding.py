@@ -124,6 +124,8 @@ class Decoding:
         if step.cache.layers and key not in self._verified:
             step.check_masks(arguments)
             self._verified.add(key)
+        if snapshot.has_foreign_code:
+            step.check_against_eager(self._model, arguments)
 
     def _close_step(self) -> None:
         step, self._step = self._step, None

@@ -5,13 +5,16 @@ PyTorch's private names: a tensor's version counter, and the tables of an `nn.Mo
 
 from __future__ import annotations
 
+import dis
 import logging
+import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
-from itertools import chain, islice
+from functools import lru_cache, partial
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from random import Random
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
 
 import torch
@@ -19,11 +22,13 @@ from torch import Tensor, nn
 
 from .obstacles import GLOBAL_HOOKS, HOOKS, Obstacle
 
+_PACKAGE = __name__.partition(".")[0]
 # Their functions and classes keep no state of a model's, so only their instances are followed.
-_LIBRARIES = {"builtins", "torch", "transformers", "peft", __name__.partition(".")[0]}
+_LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "peft", _PACKAGE}
+_LIBRARIES.update(getattr(sys, "stdlib_module_names", ["builtins"]))
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
-_TABLES = ("_parameters", "_buffers", "_modules", *HOOKS)
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_TABLES}
+_tables_of = itemgetter("_parameters", "_buffers", "_modules", *HOOKS)
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 # A model may hold a tokenizer, or a trainer. These bound the cost of each comparison.
 _MOST_ITEMS, _MOST_DEPTH = 4096, 6
 
@@ -35,6 +40,7 @@ class Snapshot:
         self, name: str, root: Any, device: torch.device, watches_writes: bool = True
     ) -> None:
         self._device, self._watches_writes = device, watches_writes
+        self.has_foreign_code = False  # A user's, or another library's.
         self._containers: list[tuple[str, Any]] = []
         self._views: list[Collection[Any]] = []  # The live values of each container.
         self._readers: list[tuple[str, Callable[[], Any]]] = []
@@ -82,36 +88,50 @@ class Snapshot:
         self._seen[id(item)] = item
         if isinstance(item, nn.Module):
             self._visit_module(name, item)
-        elif depth > _MOST_DEPTH or isinstance(item, (ModuleType, logging.Logger)):
-            return
         elif isinstance(item, Tensor):
             self._visit_tensor(name, item, depth)
+        elif depth > _MOST_DEPTH or isinstance(item, (ModuleType, logging.Logger)):
+            return
         elif isinstance(item, (dict, list, tuple, set, deque)):
             self._visit_container(name, item, depth)
-        elif isinstance(item, (Iterator, Random)) or hasattr(type(item), "bit_generator"):
-            raise Obstacle(f"{name} is a {type(item).__name__}, whose state cannot be watched")
         elif isinstance(item, FunctionType):
             self._visit_function(name, item, depth)
-        elif isinstance(item, MethodType):
-            if _is_foreign(item.__func__):
-                self._visit(name, (item.__func__, item.__self__), depth)
+        elif isinstance(item, (MethodType, BuiltinMethodType)):
+            self._visit(name, getattr(item, "__func__", None), depth)
+            if (
+                _package_of(type(item.__self__)) != _PACKAGE
+            ):  # Such as the `append` of a user's list.
+                self._visit(name, item.__self__, depth)
+        elif isinstance(item, (staticmethod, classmethod, property)):
+            self._visit(name, item.fget if isinstance(item, property) else item.__func__, depth)
         elif isinstance(item, partial):
             self._visit(name, (item.func, item.args, item.keywords), depth)
         elif isinstance(item, type):
             for cls in filter(_is_foreign, item.__mro__):
                 self._visit_container(cls.__name__, vars(cls), depth)
+        elif isinstance(item, (Iterator, Random)) or hasattr(type(item), "bit_generator"):
+            raise Obstacle(f"{name} is a {type(item).__name__}, whose state cannot be watched")
         elif isinstance(getattr(item, "__dict__", None), dict):
             self._visit(name, vars(item), depth)
             self._visit(name, type(item), depth)
 
     def _visit_module(self, name: str, module: nn.Module) -> None:
-        self._watch(name, vars(module))
-        self._visit(name, type(module), 0)
-        self._visit(f"{name}.forward", type(module).forward, 0)
-        for key, value in list(vars(module).items()):
-            # `patch` counts the references to one of its attributes, and keeps notes in another.
-            if key not in _BOOKKEEPING and not key.startswith("_normkern_"):
-                self._visit(name if key in _TABLES else f"{name}.{key}", value, 0)
+        """There are hundreds, and this runs in every call, so it takes the usual cases itself."""
+        state, cls = vars(module), type(module)
+        tables = [state, *_tables_of(state)]
+        self._containers += zip(repeat(name), tables)
+        self._views += [table.values() for table in tables]
+        if id(cls) not in self._seen:
+            self._visit(name, cls, 0)
+            self._visit(f"{name}.forward", cls.forward, 0)
+        # `patch` counts the references to one of its attributes, and keeps notes in another.
+        keys = [key for key in state.keys() - _BOOKKEEPING if not key.startswith("_normkern_")]
+        members = (list(table.items()) for table in tables[1:4] if table)
+        for key, value in chain([(key, state.get(key)) for key in keys], *members):
+            if type(value) in _SCALARS:
+                self._scalars.append(value)
+            else:
+                self._visit(f"{name}.{key}", value, 0)
 
     def _visit_tensor(self, name: str, tensor: Tensor, depth: int) -> None:
         if type(tensor) not in (Tensor, nn.Parameter):
@@ -139,9 +159,10 @@ class Snapshot:
         self._visit(name, getattr(function, "__wrapped__", None), depth)
         if not _is_foreign(function):
             return
+        self.has_foreign_code = True
         code, scope = function.__code__, function.__globals__
         names = _global_names(code)
-        if "random" in names:
+        if "random" in (*names, *code.co_names):
             raise Obstacle(f"{function.__qualname__} draws random numbers in Python")
         variables: dict[str, Callable[[], Any]] = {
             **{key: partial(scope.get, key) for key in names if key in scope},
@@ -161,15 +182,21 @@ class Snapshot:
 
 
 def _is_foreign(code: Any) -> bool:
+    return _package_of(code) not in _LIBRARIES
+
+
+def _package_of(code: Any) -> str:
     """Of a class or a function. `functools.wraps` gives a function another's `__module__`."""
-    module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
-    return str(module).partition(".")[0] not in _LIBRARIES
+    module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
+    return str(module).partition(".")[0]
 
 
+@lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> list[str]:
-    """It and its inner functions may read these. The names of attributes are among them."""
+    """Those that it or one of its inner functions uses."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
     inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *chain.from_iterable(inner)]
+    return [*own, *chain.from_iterable(inner)]
 
 
 def _contents(cell: Any) -> Any:

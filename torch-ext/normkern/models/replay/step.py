@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._dispatch.private import tree_map_only
 from . import graph
-from .cache import PaddedCache
+from .cache import PaddedCache, twin_of
 from .obstacles import Obstacle, check_attention
 from .snapshot import Snapshot
 
@@ -21,6 +21,10 @@ _MASK = "attention_mask"
 
 def cache_of(arguments: Arguments) -> Any:
     return next((arguments[name] for name in _CACHE_NAMES if name in arguments), None)
+
+
+def _with_cache(arguments: Arguments, cache: Any) -> Arguments:
+    return arguments | {name: cache for name in _CACHE_NAMES if name in arguments}
 
 
 def signature_of(arguments: Arguments) -> Arguments:
@@ -80,12 +84,11 @@ class Step:
         if self.cache.layers:
             check_attention(model)
         padded = self.cache.for_model
-        caches = {name: padded for name in _CACHE_NAMES if arguments.get(name) is not None}
 
         def run() -> Any:
             for saved, state in zip(self._saved_states, self.cache.states):
                 saved.copy_(state)
-            return model(**{**arguments, **self._inputs, **caches})
+            return model(**_with_cache(arguments, padded) | self._inputs)
 
         before = Snapshot("cache", padded, self._device, watches_writes=False)
         self._outputs = self._graph.capture(run)
@@ -107,6 +110,20 @@ class Step:
         self.undo()
         if not torch.equal(logits, self._outputs.logits):
             raise Obstacle("the model's masks do not hide the unused slots of a cache")
+
+    def check_against_eager(self, model: Any, arguments: Arguments) -> None:
+        """Unknown code may take a length from the shape of the keys or of the mask."""
+        self.replay(arguments)
+        self.undo()
+        twin = twin_of(self._call_cache, self._device)
+        expected = model(**_with_cache(arguments, twin)).logits
+        self.undo()
+        rounding = max(torch.finfo(dtype).eps for dtype in (expected.dtype, model.dtype))
+        actual, expected = (
+            each.float().nan_to_num(0, 0, 0) for each in (self._outputs.logits, expected)
+        )
+        if (actual - expected).norm() > rounding**0.5 * expected.norm():
+            raise Obstacle("the model gives other logits on a cache of fixed size")
 
     def replay(self, arguments: Arguments) -> None:
         length = self.cache.length
