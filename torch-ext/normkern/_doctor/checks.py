@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
 from ..ops import activation, experts, groupnorm, layernorm, linear, modulation, rmsnorm, rope
+from ..ops.cache import write_cache
 from ..ops.linear.operators import decode_weight
 from ..ops.linear.weights import DTYPES, packed
 from ..ops.modulation.fused import modulated_norm
@@ -96,6 +97,16 @@ def _check_modulated_norm(inputs: Inputs) -> None:
     norm = (x, weight, bias, None, None, 1e-6, 0.0, 0, True)
     actual, _ = modulated_norm(*norm, scale, bias, 1.0, False)
     require_identical("a modulated norm", actual, expected)
+
+
+def _check_write_cache(inputs: Inputs) -> None:
+    """Only `cudagraph` calls this operator, on keys that have just been rotated."""
+    key, value = inputs.x[None, :, None], inputs.other[None, :, None]
+    caches = key.new_zeros(2, 1, len(inputs.x), 3, key.shape[3])
+    expected = caches.cpu().clone()
+    expected[0, :, :, 2:], expected[1, :, :, 2:] = key.cpu(), value.cpu()
+    write_cache(*caches, key, value, torch.tensor([7], device=key.device), 5)
+    require_identical("a cache that was written", caches, expected)
 
 
 def _check_quantized_linear(inputs: Inputs) -> None:
@@ -264,7 +275,7 @@ CHECKS: dict[str, Check] = {
     "silu_and_mul": _differentiable(lambda i: activation.silu_and_mul(i.x, i.other)),
     "gelu_and_mul": _differentiable(lambda i: activation.gelu_and_mul(i.x, i.other)),
     "act_and_mul": _differentiable(_act_and_mul),
-    "rope": _differentiable(_rope),
+    "rope": _in_turn(_differentiable(_rope), _check_write_cache),
     "rmsnorm_rope": _differentiable(_rmsnorm_rope),
     "modulate": _in_turn(
         _differentiable(lambda i: modulation.modulate(i.x, i.weight, i.bias, rounding="stepwise")),
