@@ -10,7 +10,7 @@ import transformers
 
 from .subjects import Variant
 
-EAGER_TOKENS, TOKENS, SHORT_CALL, HUGE_LIMIT = 8, 24, 8, 32768
+EAGER_TOKENS, TOKENS, SHORT_CALL, HUGE_LIMIT = 6, 24, 8, 32768
 # A larger prompt would take most of the run, so random keys and values stand for it.
 MOST_PROMPT_TOKENS = 8192
 PREFILL_CHUNK = 2048  # For attention that keeps its scores in memory, as gpt-oss's does.

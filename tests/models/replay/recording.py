@@ -1,9 +1,9 @@
 """A graph for the CPU. Like a CUDA graph, it repeats the captured operators on the same memory."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -11,11 +11,20 @@ from normkern.models.replay.attention import Heads
 
 SYNCS = {"_local_scalar_dense", "equal", "is_nonzero", "item", "nonzero", "masked_select"}
 SYNCS |= {"_unique2", "unique_dim", "unique_consecutive", "bincount"}
-TOLIST = torch.Tensor.tolist
 
 
-def refuse(*arguments):
+def refuse():
     raise RuntimeError("operation not permitted when stream is capturing")
+
+
+class NoHostCopies(TorchFunctionMode):
+    """A tensor for which the model names a device would be on the GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is torch.Tensor.tolist or (function is torch.tensor and "device" in kwargs):
+            refuse()
+        return function(*args, **kwargs)
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -32,7 +41,7 @@ class RecordedGraph(TorchDispatchMode):
         try:
             with (
                 mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
-                mock.patch("torch.Tensor.tolist", refuse),
+                NoHostCopies(),
                 self,
             ):
                 return function()
@@ -52,10 +61,7 @@ class RecordedGraph(TorchDispatchMode):
         named = {each.name: value for each, value in zip(operator._schema.arguments, args)} | kwargs
         written = [named.get(each.name) for each in operator._schema.arguments if each.is_write]
         self._overwritten += [(each.detach(), each.clone()) for each in tensors(written)]
-        # The CPU path of an operator may do what its kernel does not.
-        is_pytorchs = operator.namespace == "aten"
-        with nullcontext() if is_pytorchs else mock.patch("torch.Tensor.tolist", TOLIST):
-            result = operator(*args, **kwargs)
+        result = operator(*args, **kwargs)
         inputs = {memory_of(each) for each in tensors((args, kwargs))}
         new = [None if memory_of(each) in inputs else each.detach() for each in tensors(result)]
         if written or any(each is not None for each in new):
@@ -63,6 +69,7 @@ class RecordedGraph(TorchDispatchMode):
             self.calls.append((operator, *frozen, new))
         return result
 
+    @torch.autocast("cpu", enabled=False)
     def replay(self):
         for operator, args, kwargs, outputs in self.calls:
             for output, value in zip(outputs, tensors(operator(*args, **kwargs))):
@@ -70,7 +77,7 @@ class RecordedGraph(TorchDispatchMode):
                     output.untyped_storage().copy_(value.untyped_storage())
 
     def close(self):
-        self.calls = None
+        self.calls = []
 
 
 def syncs(operator, args, kwargs):

@@ -185,8 +185,8 @@ def test_a_users_module_without_state_is_replayed(device):
 
         def factor(self, x):
             if self.constant is None and x.shape[1] == 1:
-                self.constant = torch.full((), 2.0, device=x.device)
-            return 2.0 if self.constant is None else self.constant
+                self.constant = 2.0
+            return torch.tensor(2.0, device=x.device)
 
     def build():
         model = tiny("Qwen3NextForCausalLM", device)

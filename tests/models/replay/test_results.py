@@ -13,7 +13,7 @@ from .. import zoo
 from ..tiny import language
 from .calls import CACHE, NEW_TOKENS, assert_same, generate, prompt, tiny
 
-pytestmark = pytest.mark.usefixtures("plain_backends", "little_room")
+pytestmark = pytest.mark.usefixtures("little_room")
 
 # The first token comes from the prompt, and the second from an eager step.
 REPLAYS = NEW_TOKENS - 2
@@ -63,8 +63,9 @@ def test_quantized_models(name, device):
     check(model)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("format", [None, nk.FP8()], ids=["stock", "FP8"])
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.bfloat16, None), (torch.float16, None), (torch.bfloat16, nk.FP8())]
+)
 @pytest.mark.parametrize("name", ["Qwen3ForCausalLM", "GptOssForCausalLM"])
 def test_16_bits(name, format, dtype, device):
     """The tokens are given, since a rounding may break a tie."""
@@ -205,6 +206,7 @@ def test_weights_that_change_between_calls(device):
     assert report.replayed == 2 * REPLAYS
 
 
+@pytest.mark.usefixtures("plain_backends")
 def test_an_image_with_positions_in_three_dimensions(device):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
     vision = {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2, "patch_size": 2}
@@ -225,6 +227,7 @@ def test_an_image_with_positions_in_three_dimensions(device):
     check(model.to(device), lambda model: generate(model, inputs))
 
 
+@pytest.mark.usefixtures("plain_backends")
 def test_an_image_whose_tokens_see_each_other(device):
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
     layers = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"]}

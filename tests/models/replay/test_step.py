@@ -1,8 +1,11 @@
 """What a captured step does with its keys and values."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv
 
 import normkern as nk
@@ -24,7 +27,7 @@ def test_a_layer_writes_its_cache_once_and_never_copies_it(name, monkeypatch):
     model = tiny(name, sliding_window=128)
     nk.cudagraph(model)
     generate(model, max_new_tokens=3)
-    (calls,) = graphs
+    calls = graphs[-1]
     writes = [args for operator, args, *_ in calls if "write_cache" in operator.name()]
     assert len(writes) == model.config.num_hidden_layers
     caches = {each.data_ptr() for args in writes for each in args[:2]}
@@ -33,8 +36,7 @@ def test_a_layer_writes_its_cache_once_and_never_copies_it(name, monkeypatch):
         for operator, args, *_ in calls
         if any(each.data_ptr() in caches for each in tensors(args))
     }
-    assert len(users) == 2 and "write_cache" in users
-    assert all("attention" in user or user == "bmm" for user in users - {"write_cache"})
+    assert users - {"_fused_sdp_choice"} == {"write_cache", "bmm"}
 
 
 MASKS = {
@@ -56,6 +58,24 @@ def test_attention_on_heads_that_are_not_repeated(queries, mask):
         F.scaled_dot_product_attention(query, *lazy, attn_mask=mask, scale=0.5),
         F.scaled_dot_product_attention(query, *repeated, attn_mask=mask, scale=0.5),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("allows_cudnn", [True, False])
+@pytest.mark.parametrize("capacity", [250, 2048])
+def test_attention_in_16_bits_with_most_keys_hidden(capacity, allows_cudnn, dtype, device):
+    """The scores are large, so that rounding them to 16 bits would show."""
+    query = 6 * torch.randn(2, 8, 1, 128, device=device).to(dtype)
+    key, value = torch.randn(2, 2, 2, capacity, 128, device=device).to(dtype)
+    slots = torch.arange(capacity, device=device)
+    mask = torch.stack([slots < 5, (slots > 130) & (slots < 240)])[:, None, None]
+    with nullcontext() if allows_cudnn else sdpa_kernel(SDPBackend.MATH):
+        lazy = (repeat_kv(Heads.of(each, {}), 4) for each in (key, value))
+        actual = F.scaled_dot_product_attention(query, *lazy, attn_mask=mask)
+    exact = (each.double() for each in (query, key, value))
+    expected = F.scaled_dot_product_attention(*exact, attn_mask=mask, enable_gqa=True)
+    assert actual.dtype == dtype
+    assert (actual - expected).norm() < torch.finfo(dtype).eps / 2 * expected.norm()
 
 
 USES = {

@@ -18,11 +18,13 @@ from torch._C import _are_functorch_transforms_active as are_transforms_active
 from torch._C import _get_tracing_state as jit_tracing_state
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._ops import OpOverload
+from torch.nn.attention import SDPBackend
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "OpOverload",
     "are_transforms_active",
+    "attention_backend",
     "base_of",
     "call_cuda_kernel",
     "is_any_autocast_enabled",
@@ -80,6 +82,11 @@ def register_dataclass(cls: type, name: str) -> None:
     register_pytree_node(
         cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
     )
+
+
+def attention_backend(*tensors: Tensor, enable_gqa: bool) -> SDPBackend:
+    """The one that `scaled_dot_product_attention` would choose for these arguments."""
+    return SDPBackend(torch._fused_sdp_choice(*tensors, enable_gqa=enable_gqa))  # type: ignore[arg-type]
 
 
 def base_of(tensor: Tensor) -> Tensor:

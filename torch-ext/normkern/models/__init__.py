@@ -6,5 +6,6 @@ selection  which layers are quantised, and why the others are not
 siblings   the layers that are multiplied as one, such as Q, K and V
 tying      lets transformers find a quantised head when it ties weights
 checkpoints/  `from_pretrained` and `save_pretrained`
+replay/    `cudagraph`
 report     what `quantize_model` returns
 """

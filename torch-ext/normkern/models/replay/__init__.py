@@ -7,6 +7,7 @@ snapshot   the Python state that a captured step has read
 step       a captured step, with its inputs and outputs
 cache      the cache that such a step sees, whose shapes do not change
 attention  keeps keys and values from being repeated for each query head
+constants  makes constants on the GPU, where a model would copy them from the host
 graph      the capture itself
 report     what `cudagraph` returns
 """

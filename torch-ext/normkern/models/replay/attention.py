@@ -1,7 +1,7 @@
 """Keeps keys and values from being repeated for each query head, whichever attention a model has.
 
 The cache returns them as `Heads`. That follows the views with which transformers repeats them,
-without making the copy. At the product, the query heads of one group become the rows of one head.
+without making the copy. The products then read each stored head once, for all of its queries.
 """
 
 from __future__ import annotations
@@ -11,13 +11,20 @@ from typing import Any, Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from ..._dispatch.private import tensor_without_storage, tree_map_only, without_torch_function
+from ..._dispatch.private import (
+    attention_backend,
+    tensor_without_storage,
+    tree_map_only,
+    without_torch_function,
+)
 
 # By the id of a boolean mask: the mask, and what attention adds to its scores for it.
 Biases = dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]]
 
 _ALL = slice(None)
+_HIDDEN = -65504.0  # It is finite, so that a kernel's tile of nothing but hidden keys gives no NaN.
 
 
 class Heads(Tensor):
@@ -102,12 +109,37 @@ def _attend(
     groups = key.stored.shape[:2]
     if value.stored.shape[:2] != groups or type(attn_mask) is not Tensor or attn_mask.dim() != 4:
         return None
-    bias = _bias(attn_mask, query.dtype, key.biases)
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    bias = _bias(attn_mask, dtype, key.biases)
     if bias.shape[1:3] != (1, 1):
-        bias = bias.expand(*query.shape[:3], -1).reshape(*groups, -1, bias.shape[3])
-    grouped = query.reshape(*groups, -1, query.shape[3])
-    result = F.scaled_dot_product_attention(grouped, key.stored, value.stored, bias, scale=scale)
+        bias = bias.expand(*query.shape[:3], -1).reshape(len(query), -1, 1, bias.shape[3])
+    # Each query counts as a head, whether or not transformers has grouped them already.
+    queries = query.reshape(len(query), -1, 1, query.shape[3])
+    tensors = queries.to(dtype), key.stored.to(dtype), value.stored.to(dtype), bias.to(dtype)
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    with torch.autocast(device, enabled=False):
+        if attention_backend(*tensors, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION:
+            result = F.scaled_dot_product_attention(*tensors, scale=scale, enable_gqa=True)
+        else:
+            result = _in_two_products(*tensors, scale)
     return result.reshape(*query.shape[:3], -1)
+
+
+def _in_two_products(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float
+) -> Tensor:
+    """With a mask, PyTorch's other kernels read a head's keys in one block, or repeat them.
+
+    On an H200 that takes twice as long as this at 512 keys, and twelve times at 9216.
+    """
+    rows, keys = queries.reshape(keys.shape[:2].numel(), -1, keys.shape[3]), keys.flatten(0, 1).mT
+    if rows.is_cuda and rows.dtype != torch.float32:
+        scores = torch.bmm(rows, keys, out_dtype=torch.float32)
+    else:
+        scores = torch.bmm(rows.float(), keys.float())
+    weights = torch.add(bias, scores.view(*queries.shape[:3], -1), alpha=scale).softmax(-1)
+    return torch.bmm(weights.to(values.dtype).view(scores.shape), values.flatten(0, 1))
 
 
 def _has_rows_for(heads: Any, rows: Any) -> bool:
@@ -120,7 +152,7 @@ def _bias(mask: Tensor, dtype: torch.dtype, biases: Biases) -> Tensor:
     if mask.dtype != torch.bool:
         return mask
     if (id(mask), dtype) not in biases:
-        bias = torch.full(mask.shape, -torch.inf, dtype=dtype, device=mask.device)
+        bias = torch.full(mask.shape, _HIDDEN, dtype=dtype, device=mask.device)
         biases[id(mask), dtype] = mask, bias.masked_fill_(mask, 0.0)
     return biases[id(mask), dtype][1]
 

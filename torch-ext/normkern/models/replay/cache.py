@@ -43,9 +43,9 @@ class PaddedCache:
         self.end = _end(self.length, [_window(layer) for layer in filled])
         self.position = torch.full((1,), self.length, device=device)
         self.for_model = twin_of(cache, device)
-        biases: Biases = {}
+        self._biases: Biases = {}
         self.layers = [
-            _PaddedLayer(layer, twin, self.length, self.end, self.position, biases)
+            _PaddedLayer(layer, twin, self.length, self.end, self.position, self._biases)
             for layer, twin in zip(cache.layers, self.for_model.layers)
             # A layer that attends to an image has a length of its own, and is only read.
             if _has_keys(layer) and layer.get_seq_length() == self.length
@@ -60,6 +60,11 @@ class PaddedCache:
         """For another step, unless something else has changed the call's cache since the last."""
         is_ours = list(map(id, self._tensors())) == list(map(id, self._published))
         return is_ours and (self.length < self.end or not self.layers)
+
+    def forget_capture(self) -> None:
+        self._biases.clear()
+        for layer in self.layers:
+            layer.writes = 0
 
     def advance(self) -> None:
         """Shows the step that was just replayed in the call's cache."""
@@ -112,7 +117,8 @@ class _PaddedLayer:
 
     def publish(self, length: int) -> None:
         kept = self._kept(length)
-        self._layer.keys, self._layer.values = self.keys[:, :, kept], self.values[:, :, kept]
+        self._layer.keys = self.keys.narrow(2, kept.start, kept.stop - kept.start)
+        self._layer.values = self.values.narrow(2, kept.start, kept.stop - kept.start)
         if self.window:
             self._layer.cumulative_length = length
 

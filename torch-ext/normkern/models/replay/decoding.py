@@ -151,4 +151,6 @@ def _summary(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     if "when stream is capturing" in first_line:
         return "it waits for the GPU"
+    if "between CPU and CUDA" in first_line:
+        return "it waits for a copy to or from the GPU"
     return first_line or type(error).__name__

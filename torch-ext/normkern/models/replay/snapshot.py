@@ -9,10 +9,11 @@ import dis
 import logging
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import lru_cache, partial
-from itertools import chain, islice, repeat
-from operator import itemgetter
+from itertools import chain
+from operator import attrgetter, itemgetter
 from random import Random
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
@@ -20,6 +21,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
+from ...patching.handle import MARK
 from .obstacles import GLOBAL_HOOKS, HOOKS, Obstacle
 
 _PACKAGE = __name__.partition(".")[0]
@@ -28,9 +30,18 @@ _LIBRARIES = {"torch", "transformers", "huggingface_hub", "kernels", "peft", _PA
 _LIBRARIES.update(getattr(sys, "stdlib_module_names", ["builtins"]))
 _SCALARS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _tables_of = itemgetter("_parameters", "_buffers", "_modules", *HOOKS)
+_second, _version_of = itemgetter(1), attrgetter("_version")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 # A model may hold a tokenizer, or a trainer. These bound the cost of each comparison.
 _MOST_ITEMS, _MOST_DEPTH = 4096, 6
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+_ANYTHING = _Anything()
 
 
 class Snapshot:
@@ -41,8 +52,11 @@ class Snapshot:
     ) -> None:
         self._device, self._watches_writes = device, watches_writes
         self.has_foreign_code = False  # A user's, or another library's.
-        self._containers: list[tuple[str, Any]] = []
-        self._views: list[Collection[Any]] = []  # The live values of each container.
+        self._names: list[str] = []  # Of the containers.
+        self._containers: list[Any] = []
+        self._copies: list[Any] = []
+        self._tensors: list[tuple[str, Tensor]] = []
+        self._versioned: list[tuple[str, Tensor]] = []
         self._readers: list[tuple[str, Callable[[], Any]]] = []
         self._scalars: list[Any] = []
         # These keep objects alive, so that no other gets the same id or the same memory.
@@ -50,8 +64,7 @@ class Snapshot:
         self._aliases: list[Tensor] = []
         self._visit("the hooks of all modules", GLOBAL_HOOKS, 0)
         self._visit(name, root, 0)
-        self._lengths = list(map(len, self._views))
-        self._ids, self._readings = self._read()
+        self._readings = self._read()
 
     @property
     def outline(self) -> int:
@@ -59,25 +72,25 @@ class Snapshot:
         return hash((*self._scalars, *map(type, self._seen.values())))
 
     def change(self) -> str | None:
-        """The name of something that has changed."""
-        ids, readings = self._read()
-        if readings != self._readings:
-            pairs = zip(self._readers, readings, self._readings)
-            return next(name for (name, _), now, then in pairs if now != then)
-        if ids == self._ids:
+        """The name of something that has changed. It runs at every step, so its loops are C's."""
+        if (readings := self._read()) != self._readings:
+            named = chain(self._tensors, self._versioned, self._readers)
+            return next(n for (n, _), a, b in zip(named, readings, self._readings) if a != b)
+        if _are_equal(self._containers, self._copies):
             return None
-        old = iter(self._ids)
-        for (name, container), view, length in zip(self._containers, self._views, self._lengths):
-            then, now = list(islice(old, length)), list(map(id, view))
-            if now != then:
-                keys = container if isinstance(container, Mapping) else ()
-                changed = (key for key, a, b in zip(keys, now, [*then, None]) if a != b)
+        for name, now, then in zip(self._names, self._containers, self._copies):
+            if not _are_equal(now, then):
+                keys = {**now, **then} if isinstance(now, Mapping) else {}
+                changed = (k for k in keys if not _are_equal([now.get(k, ...)], [then.get(k, ...)]))
                 return _joined(name, next(changed, ""))
         return "something that another thread uses"
 
-    def _read(self) -> tuple[list[int], list[Any]]:
-        ids = list(map(id, chain.from_iterable(self._views)))
-        return ids, [read() for _, read in self._readers]
+    def _read(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, map(_second, self._tensors)),
+            *map(_version_of, map(_second, self._versioned)),
+            *(read() for _, read in self._readers),
+        ]
 
     def _visit(self, name: str, item: Any, depth: int) -> None:
         if type(item) in _SCALARS:
@@ -119,14 +132,18 @@ class Snapshot:
         """There are hundreds, and this runs in every call, so it takes the usual cases itself."""
         state, cls = vars(module), type(module)
         tables = [state, *_tables_of(state)]
-        self._containers += zip(repeat(name), tables)
-        self._views += [table.values() for table in tables]
+        copies = list(map(dict, tables))
+        if MARK in state:  # `patch` counts the references to it.
+            copies[0][MARK] = _ANYTHING
+        self._names += [name] * len(tables)
+        self._containers += tables
+        self._copies += copies
         if id(cls) not in self._seen:
             self._visit(name, cls, 0)
             self._visit(f"{name}.forward", cls.forward, 0)
-        # `patch` counts the references to one of its attributes, and keeps notes in another.
+        # The notes that `patch` keeps in a module change no result.
         keys = [key for key in state.keys() - _BOOKKEEPING if not key.startswith("_normkern_")]
-        members = (list(table.items()) for table in tables[1:4] if table)
+        members = (table.items() for table in copies[1:4] if table)
         for key, value in chain([(key, state.get(key)) for key in keys], *members):
             if type(value) in _SCALARS:
                 self._scalars.append(value)
@@ -141,19 +158,22 @@ class Snapshot:
                 self._readers.append((name, lambda: repr(tensor.tolist())))
         elif tensor.layout == torch.strided:
             self._aliases.append(tensor.detach())
-            self._readers.append((name, tensor.data_ptr))
+            self._tensors.append((name, tensor))
             if self._watches_writes and not tensor.is_inference():
-                self._readers.append((name, partial(getattr, tensor, "_version")))
+                self._versioned.append((name, tensor))
 
     def _visit_container(self, name: str, container: Any, depth: int) -> None:
         if len(container) > _MOST_ITEMS:
             self._readers.append((name, partial(len, container)))
             return
-        self._watch(name, container)
-        if container:
-            is_mapping = isinstance(container, Mapping)
-            for key, value in list(container.items() if is_mapping else enumerate(container)):
-                self._visit(_joined(name, key), value, depth + 1)
+        is_mapping = isinstance(container, Mapping)
+        contents = dict(container) if is_mapping else container
+        if not isinstance(container, tuple):
+            self._names.append(name)
+            self._containers.append(container)
+            self._copies.append(copy(contents))
+        for key, value in contents.items() if is_mapping else enumerate(list(contents)):
+            self._visit(_joined(name, key), value, depth + 1)
 
     def _visit_function(self, name: str, function: FunctionType, depth: int) -> None:
         self._visit(name, getattr(function, "__wrapped__", None), depth)
@@ -176,9 +196,13 @@ class Snapshot:
             self._visit(key, read(), depth + 1)
         self._visit(name, (function.__defaults__, function.__kwdefaults__, vars(function)), depth)
 
-    def _watch(self, name: str, container: Any) -> None:
-        self._containers.append((name, container))
-        self._views.append(container.values() if isinstance(container, Mapping) else container)
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Containers compare their items by identity first, and only then by value."""
+    try:
+        return bool(first == second)
+    except Exception:  # Two tensors or arrays cannot say.
+        return False
 
 
 def _is_foreign(code: Any) -> bool:

@@ -10,13 +10,15 @@ from torch import Tensor
 from ..._dispatch.private import tree_map_only
 from . import graph
 from .cache import PaddedCache, twin_of
+from .constants import with_constants_on_the_gpu
 from .obstacles import Obstacle, check_attention
 from .snapshot import Snapshot
 
 Arguments = dict[str, Any]
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_MASK = "attention_mask"
+# These may have a column for every token so far, and are then padded as the cache is.
+_GROWING = ("attention_mask", "mm_token_type_ids")
 
 
 def cache_of(arguments: Arguments) -> Any:
@@ -29,7 +31,7 @@ def _with_cache(arguments: Arguments, cache: Any) -> Arguments:
 
 def signature_of(arguments: Arguments) -> Arguments:
     """What must be the same in two steps, if one graph is to serve both."""
-    return {name: _signature(value, name == _MASK) for name, value in arguments.items()}
+    return {name: _signature(value, name in _GROWING) for name, value in arguments.items()}
 
 
 def _signature(value: Any, grows: bool = False) -> Any:
@@ -72,12 +74,12 @@ class Step:
     def _input_for(self, name: str, value: Tensor) -> Tensor:
         if value.device != self._device:
             raise Obstacle(f"the step's {name} is on {value.device}, and not with the model")
-        if name != _MASK:
+        if name not in _GROWING or value.shape[-1] == 1:
             return value.clone()
         if not self.cache.layers:  # A recurrent model keeps no length, and reads the last column.
             return value[..., -1:].clone()
         if value.shape[1:] != (self.cache.length + 1,):
-            raise Obstacle("the attention mask does not have one column for each token")
+            raise Obstacle(f"the step's {name} does not have one column for each token")
         return value.new_zeros(len(value), self.cache.end)
 
     def capture(self, model: Any, arguments: Arguments) -> None:
@@ -88,10 +90,18 @@ class Step:
         def run() -> Any:
             for saved, state in zip(self._saved_states, self.cache.states):
                 saved.copy_(state)
-            return model(**_with_cache(arguments, padded) | self._inputs)
+            # Any thread may empty autocast's cache of weights, so a graph must not read from it.
+            kind = self._device.type
+            with torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False):
+                return model(**_with_cache(arguments, padded) | self._inputs)
 
         before = Snapshot("cache", padded, self._device, watches_writes=False)
-        self._outputs = self._graph.capture(run)
+        try:
+            self._outputs = self._graph.capture(run)
+        except RuntimeError:
+            self._graph.close()
+            self.cache.forget_capture()
+            self._outputs = self._graph.capture(lambda: with_constants_on_the_gpu(run))
         if change := before.change():
             raise Obstacle(f"the step keeps Python state in {change}")
         if any(layer.writes != 1 for layer in self.cache.layers):
@@ -129,12 +139,13 @@ class Step:
         length = self.cache.length
         self.cache.position.fill_(length)
         for name, tensor in self._inputs.items():
-            if name != _MASK:
-                tensor.copy_(arguments[name])
+            value = arguments[name]
+            if value.shape == tensor.shape:
+                tensor.copy_(value)
             elif self.cache.layers:
-                tensor[:, : length + 1] = arguments[name]
+                tensor[:, : length + 1] = value
             else:
-                tensor.copy_(arguments[name][..., -1:])
+                tensor.copy_(value[..., -1:])
         self._graph.replay()
 
     def undo(self) -> None:
