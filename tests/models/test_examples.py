@@ -1,3 +1,4 @@
+import io
 import re
 import runpy
 import sys
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import GenerationMixin
 
 from .pretrained import SMOLLM, folder_of
 
@@ -31,6 +33,18 @@ def differences(output):
 def test_transformers(run):
     output = run("transformers_model.py", folder_of(SMOLLM))
     assert "patched 151 modules" in output and "Paris" in output
+
+
+def test_chat(run, device, monkeypatch):
+    def briefly(model, **settings):
+        return generate(model, **settings | {"max_new_tokens": 8})
+
+    generate = GenerationMixin.generate
+    monkeypatch.setattr(GenerationMixin, "generate", briefly)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("What is the capital of France?\n"))
+    output = run("chat.py", folder_of(SMOLLM))
+    assert "Paris" in output
+    assert ("runs eagerly" in output) == (device.type == "cpu")
 
 
 def test_diffusers(run):
