@@ -166,6 +166,8 @@ MOVES = [
     "old.data = x.float()",
     "layer.load_state_dict(other.state_dict())",
     "layer.weight = other.weight; layer.weight = old",
+    "state = other.state_dict(); del state['weight']; layer.load_state_dict(state, False, True); "
+    "layer.weight = old",
 ]
 
 
@@ -196,6 +198,7 @@ def test_a_weight_that_was_read_earlier_follows_a_change_of_weight_only():
     [
         "layer.weight = torch.nn.Parameter(x)",
         "layer.load_state_dict(other.state_dict(), assign=True)",
+        "layer.load_state_dict({'weight_scale': other.weight_scale}, strict=False, assign=True)",
         "layer.to('meta')",
         "old = old.data; layer.weight.data = x",
         "layer.weight = x; old = old[:]",

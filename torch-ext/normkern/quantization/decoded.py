@@ -99,11 +99,11 @@ class DecodedWeight(Tensor):
         return Weight(self.codes, self.scale, self.block_scale)
 
     def is_current(self) -> bool:
-        """Whether its module still has these codes."""
+        """Whether its module still has these codes and scales."""
         if self.home is None:
             return True
         now = getattr(*self.home, None)
-        return isinstance(now, DecodedWeight) and now.codes.data_ptr() == self.codes.data_ptr()
+        return isinstance(now, DecodedWeight) and now.weight.addresses() == self.weight.addresses()
 
     def decoded(self) -> Tensor:
         return self._part_of(self.source.decode(self.dtype))
@@ -143,7 +143,7 @@ class DecodedWeight(Tensor):
 
     def _is_same_as(self, other: Any) -> bool:
         def layout(each: DecodedWeight) -> tuple[Any, ...]:
-            return each.codes.data_ptr(), each.shape, each.stride(), each.storage_offset()
+            return each.weight.addresses(), each.shape, each.stride(), each.storage_offset()
 
         return isinstance(other, DecodedWeight) and layout(other) == layout(self)
 

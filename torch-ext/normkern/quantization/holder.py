@@ -119,7 +119,7 @@ class WeightHolder(nn.Linear):
             self.hold(self.recipe.encode_changed(values, self._operand()))
         elif not values.is_whole() or values.source.recipe != self.recipe:
             self.hold(self.recipe.encode_changed(values.decoded(), self._operand()))
-        elif values.codes is not self._buffers["codes"]:
+        elif values.is_meta or values.weight.addresses() != self._operand().addresses():
             self.hold(values.weight)
         (self.out_features, self.in_features), self.dtype = values.shape, values.dtype
 

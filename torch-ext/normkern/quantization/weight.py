@@ -24,6 +24,9 @@ class Weight(NamedTuple):
         blocks = rows.block_scale
         return cls(rows.data, rows.scale, None if blocks is None else blocks.view(torch.uint8))
 
+    def addresses(self) -> list[int]:
+        return [part.data_ptr() for part in self if part is not None]
+
     def as_quantized(self, format: Format) -> Quantized:
         blocks, dtype = self.block_scale, torch.float8_e4m3fn if isinstance(format, NVFP4) else E8M0
         return Quantized(
