@@ -182,6 +182,26 @@ class LazyInAMethod(Twice):
         return self.first(x) + self.second(self.between(x))
 
 
+def build(module):
+    module.between = nn.ReLU(inplace=True)
+
+
+class LazyInAFunction(Twice):
+    def forward(self, x):
+        build(self)
+        return self.first(x) + self.second(self.between(x))
+
+
+class Negator:
+    def __radd__(self, x):
+        return x.data.neg_()
+
+
+class WithAnOperator(Twice):
+    def forward(self, x):
+        return self.first(x) + (x + Negator()) + self.second(x)
+
+
 class WritingBlock(Block):
     def forward(self, x):
         x = self.norm(x)
@@ -199,7 +219,8 @@ def twins_with(reader, block, format, device):
 @pytest.mark.parametrize(
     ("reader", "block"),
     [(each, Block) for each in (Aliasing, Comprehending, Returning, Decorated)]
-    + [(each, Block) for each in (Shifted, WithOut, Lazy, LazyInAMethod)]
+    + [(each, Block) for each in (Shifted, WithOut, WithAnOperator)]
+    + [(each, Block) for each in (Lazy, LazyInAMethod, LazyInAFunction)]
     + [(Twice, WritingBlock)],
 )
 def test_a_forward_may_write_through_data(reader, block, fp8, device):

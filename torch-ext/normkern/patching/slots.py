@@ -148,7 +148,7 @@ def _guarded(
         if getattr(type(module), name) is not stock or not is_unchanged():
             note(module, f"its class's {name} has changed")
         elif (own := module.__dict__.get(NOTES)) is not None:
-            watch = None if size is None else own.watch
+            watch: Any = None if size is None else own.watch
             has_news = watch is not None and share != watch.usual_share
             if watch.runs_kernels(module, share, itself()) if has_news else share >= 1:
                 return replacement(module, *args, **kwargs)

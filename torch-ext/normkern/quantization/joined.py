@@ -56,7 +56,8 @@ def gated(x: Tensor, gate: QuantizedLinear, up: QuantizedLinear, gating: Packed)
 
 
 def _operands(x: Tensor, layers: tuple[QuantizedLinear, ...]) -> list[Any] | None:
-    first, operands = layers[0], []
+    first = layers[0]
+    operands: list[Any] = []
     if is_any_autocast_enabled():
         return None
     has_gradient = x.requires_grad

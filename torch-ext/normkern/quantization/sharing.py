@@ -8,7 +8,7 @@ PyTorch's private names: the current stream's handle, in a tenth of the time of 
 
 from __future__ import annotations
 
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
@@ -23,19 +23,23 @@ from ..quantized import Quantized
 Codes = tuple[Tensor, Optional[Tensor], Optional[Tensor], torch.dtype, Optional[list[Quantized]]]
 
 _OFFER = "_normkern_codes"
+_NONE: Any = None, None
 _internals: Any = torch._C
 
 
-def offer(rows: Tensor, bits: int, codes: Codes | None) -> None:
-    """`bits` is the format's encoding. Without `codes`, the first reader makes them."""
+def offer(rows: Tensor, bits: int, codes: Codes | None, holds: Callable[[], Any]) -> None:
+    """`bits` is the format's encoding. Without `codes`, the first reader makes them.
+
+    The offer lapses once `holds` finds that other code may have reached the rows.
+    """
     stream = rows.is_cuda and _internals._cuda_getCurrentRawStream(rows.get_device())
-    rows.__dict__[_OFFER] = {(bits, stream): codes}
+    rows.__dict__[_OFFER] = {(bits, stream): codes}, holds
 
 
 def codes_of(rows: Tensor, bits: int, divisor: float) -> Codes:
     is_traced = is_dynamo_compiling()
-    offered = None if is_traced else rows.__dict__.get(_OFFER)
-    if offered is None:
+    offered, holds = _NONE if is_traced else rows.__dict__.get(_OFFER, _NONE)
+    if offered is None or not holds():
         data, scale, block_scale = encode(rows, None, bits, divisor)
         return data, scale, block_scale, rows.dtype, None if is_traced else []
     # The model orders its streams around the rows. It knows nothing of their codes.

@@ -45,7 +45,7 @@ def try_together(x: Tensor, *layers: Any) -> dict[int, Tensor] | None:
         results = joined.side_by_side(x, layers)
     except ValueError:  # The layer that is at fault raises it again, on its own line.
         return None
-    return results and dict(enumerate(results))
+    return None if results is None else dict(enumerate(results))
 
 
 def unpacks_plainly(value: Any) -> bool:

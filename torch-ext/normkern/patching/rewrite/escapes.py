@@ -2,14 +2,14 @@
 
 A write through `.data`, NumPy or another library's kernel leaves no trace on a tensor. So this
 follows the result through the source of every forward that gets it, and accepts only uses that are
-known to read. What it has taken each callee to be becomes a guard, which every call tests.
+known to read. What it has taken each callee to be becomes a guard. Each call tests that when it
+offers the codes, and again when a layer takes them, since the call itself may change the model.
 """
 
 from __future__ import annotations
 
 import ast
 import builtins
-import dis
 import functools
 import inspect
 from collections.abc import Mapping
@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from ..._plans import guards
 from ..._plans.generated import Namespace, all_of
-from ..._probe.dependencies import is_from_torch
 from ..._probe.isolation import Skip
 from ...quantization import sharing
 from ..fusing.effects import READING_MODULES
@@ -35,7 +34,6 @@ _READING_METHODS = {"clone", "dim", "is_contiguous", "new_zeros", "numel", "pow"
 _VIEWS = {"contiguous", "flatten", "float", "permute", "reshape", "to", "transpose", "type_as"}
 _VIEWS |= {"squeeze", "type", "unflatten", "unsqueeze", "view"}
 _READING_FUNCTIONS = (isinstance, len, nn.functional.linear)
-_SETTERS = {"add_module", "register_module", "setattr"}
 _ROWS = object()  # The value of an expression that may be the result, or a view of it.
 
 Variables = dict[str, Any]
@@ -57,7 +55,7 @@ class Offer:
         if guard is None:
             guard = self._guards[id(owner)] = _Proof().guard(owner, *self._start)
         if guard(owner):
-            sharing.offer(rows, bits, codes)
+            sharing.offer(rows, bits, codes, functools.partial(guard, owner))
         return rows
 
 
@@ -80,8 +78,6 @@ class _Proof:
         self._tests: dict[str, None] = {}
         self._attributes: dict[tuple[str, str], _Known | None] = {}
         self._depth = 0
-        self._scanned: set[tuple[FunctionType, tuple[type, ...]]] = set()
-        self._assigned: set[str] = set()
 
     def guard(
         self,
@@ -96,29 +92,12 @@ class _Proof:
         try:
             if _Body(self, function, tree, variables, result).returns_rows():
                 raise _EscapeError
-            # The guard runs first, so it says nothing of a part that the call itself then sets.
-            for (_, name), known in self._attributes.items():
-                if name in self._assigned and known and known.tests[-1] in self._tests:
-                    raise _EscapeError
         except (_EscapeError, Skip):
             self._tests = {"False": None}
         return self.names.function("only_reads", ["owner"], all_of(list(self._tests), "True"))
 
     def rely_on(self, *tests: str) -> None:
         self._tests.update(dict.fromkeys(tests))
-
-    def note_assignments(self, function: FunctionType, classes: tuple[type, ...]) -> None:
-        """Of attributes, by the function and by the methods of those classes that it names."""
-        if (function, classes) in self._scanned or is_from_torch(function):
-            return
-        self._scanned.add((function, classes))
-        code = function.__code__
-        self._assigned |= {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR"}
-        if _SETTERS.intersection(code.co_names):
-            self._assigned |= {each for each in code.co_consts if type(each) is str}
-        for method in (inspect.getattr_static(c, n, None) for c in classes for n in code.co_names):
-            if inspect.isfunction(method) and inspect.isfunction(inner := inspect.unwrap(method)):
-                self.note_assignments(inner, classes)
 
     def named(self, namespace: dict[str, Any], name: str) -> _Known | None:
         """A global variable, or a builtin."""
@@ -230,8 +209,6 @@ class _Body:
 
     def returns_rows(self) -> bool:
         _refuse_rows(*map(self._variables.get, self._captured))
-        classes = tuple(type(x.value) for x in self._variables.values() if type(x) is _Known)
-        self._proof.note_assignments(self._function, classes)
         self._block(self._tree.body)
         return self._returns_rows
 
@@ -269,9 +246,18 @@ class _Body:
             if isinstance(node, ast.AugAssign):
                 _refuse_rows(self._value(node.target))
             self._other(node)
+            if isinstance(node, ast.Assign):  # It is certain to replace what they held.
+                stored = (name for target in node.targets for name in _unpacked_names(target))
+                self._variables.update(dict.fromkeys(stored))
 
     def _settled(self, test: ast.expr) -> bool | None:
-        """The value of `self.option is None` or its opposite, for an option that is None."""
+        """The value of `self.option is None`, its opposite, or `self.flag`, where those are off."""
+        if isinstance(test, ast.Attribute):
+            flag = self._value(test)
+            if type(flag) is not _Known or flag.value is not False:
+                return None
+            self._proof.rely_on(*flag.tests, f"{flag.name} is False")
+            return False
         if not (isinstance(test, ast.Compare) and isinstance(test.left, ast.Attribute)):
             return None
         kinds, other = [type(op) for op in test.ops], getattr(test.comparators[0], "value", ...)
@@ -341,7 +327,7 @@ class _Body:
             isinstance(node, ast.Subscript) and is_load
         ):
             return _either(None, *values)
-        if not isinstance(node, (ast.BinOp, ast.Compare)):
+        if not _only_reads_operands(node, values):
             _refuse_rows(*values)
         if isinstance(node, ast.NamedExpr):
             self._forget(node)
@@ -361,6 +347,19 @@ class _Body:
             raise _EscapeError
         callee = self._proof.attribute(receiver, method) if method else receiver
         return self._proof.call(callee, args, kwargs)
+
+
+def _unpacked_names(target: ast.expr) -> list[str]:
+    return [part.id for part in getattr(target, "elts", ()) if isinstance(part, ast.Name)]
+
+
+def _only_reads_operands(node: ast.expr, values: list[Any]) -> bool:
+    """The operator of an object of unknown type may do anything to its other operand."""
+    if not isinstance(node, (ast.BinOp, ast.Compare)):
+        return False
+    parts = zip(syntax.expressions(node), values)
+    is_plain = all(value is _ROWS or isinstance(part, ast.Constant) for part, value in parts)
+    return is_plain or syntax.is_none_test(node)
 
 
 def _refuse_rows(*values: Any) -> None:
