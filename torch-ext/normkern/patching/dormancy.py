@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from .._probe.checkpoints import as_in_first_pass
+from .handle import Handle
 
 DORMANT = "_normkern_dormant"  # The attribute that holds our forward meanwhile.
 
@@ -57,8 +58,8 @@ class Watch:
         self.peers, self._has_been_large, self._has_been_dormant = peers, False, False
         self.usual_share: float | None = None  # Another call with this one would change nothing.
 
-    def runs_kernels(self, module: nn.Module, share: float, forward: Any) -> bool:
-        """For a call of our `forward` whose input has that share of a large tensor."""
+    def runs_kernels(self, module: nn.Module, share: float) -> bool:
+        """For a call of our forward whose input has that share of a large tensor."""
         peers, state = self.peers, vars(module)
         if peers.watcher is None or peers.watcher == id(self):
             peers.watcher, peers.share, self.usual_share = id(self), share, share
@@ -74,7 +75,7 @@ class Watch:
             not self._has_been_large
             and share > 0
             and 0 < peers.share < math.inf
-            and getattr(state.get("forward"), "__func__", None) is forward
+            and type(getattr(state.get("forward"), "__self__", None)) is Handle
         ):
             self._has_been_dormant = True
             peers.wakes_at = min(peers.wakes_at, peers.share / share)

@@ -7,10 +7,10 @@ import functools
 import inspect
 import math
 import sys
-import weakref
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
+from weakref import WeakValueDictionary
 
 from torch import is_grad_enabled, nn
 from torch.autograd import forward_ad
@@ -31,7 +31,7 @@ _PREFIX = "_normkern_"  # Of the attributes that a patched module gains.
 # A function attribute, which `functools.update_wrapper` also copies to other libraries' wrappers.
 _RUNS = "_normkern_runs"
 # One function serves all the layers of a kind, so that they can share a compiled graph.
-_methods: weakref.WeakValueDictionary[tuple[Any, ...], Method] = weakref.WeakValueDictionary()
+_methods: WeakValueDictionary[tuple[Any, ...], Method] = WeakValueDictionary()
 
 
 def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | None) -> None:
@@ -150,14 +150,13 @@ def _guarded(
         elif (own := module.__dict__.get(NOTES)) is not None:
             watch: Any = None if size is None else own.watch
             has_news = watch is not None and share != watch.usual_share
-            if watch.runs_kernels(module, share, itself()) if has_news else share >= 1:
+            if watch.runs_kernels(module, share) if has_news else share >= 1:
                 return replacement(module, *args, **kwargs)
             own.fallbacks.add(REASON)
         return getattr(type(module), name)(module, *args, **kwargs)
 
     method.__name__ = name  # By which a method is pickled.
     vars(method)[_RUNS] = replacement
-    itself = weakref.ref(method)
     return method
 
 

@@ -12,6 +12,7 @@ import ast
 import builtins
 import functools
 import inspect
+import operator
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
@@ -34,6 +35,8 @@ _READING_METHODS = {"clone", "dim", "is_contiguous", "new_zeros", "numel", "pow"
 _VIEWS = {"contiguous", "flatten", "float", "permute", "reshape", "to", "transpose", "type_as"}
 _VIEWS |= {"squeeze", "type", "unflatten", "unsqueeze", "view"}
 _READING_FUNCTIONS = (isinstance, len, nn.functional.linear)
+_COMPARISONS: dict[type, Any] = {ast.Is: operator.is_, ast.IsNot: operator.is_not}
+_COMPARISONS |= {ast.Eq: operator.eq, ast.NotEq: operator.ne}
 _ROWS = object()  # The value of an expression that may be the result, or a view of it.
 
 Variables = dict[str, Any]
@@ -251,23 +254,19 @@ class _Body:
                 self._variables.update(dict.fromkeys(stored))
 
     def _settled(self, test: ast.expr) -> bool | None:
-        """The value of `self.option is None`, its opposite, or `self.flag`, where those are off."""
-        if isinstance(test, ast.Attribute):
-            flag = self._value(test)
-            if type(flag) is not _Known or flag.value is not False:
+        """The value of `self.option`, or of its comparison with a constant, for a plain option."""
+        subject = test
+        answer: Callable[[Any], bool] = bool
+        if isinstance(test, ast.Compare) and len(test.ops) == 1:
+            compare, other = _COMPARISONS.get(type(test.ops[0])), test.comparators[0]
+            if compare is None or not isinstance(other, ast.Constant):
                 return None
-            self._proof.rely_on(*flag.tests, f"{flag.name} is False")
-            return False
-        if not (isinstance(test, ast.Compare) and isinstance(test.left, ast.Attribute)):
+            subject, answer = test.left, lambda value: compare(value, other.value)
+        option = self._value(subject) if isinstance(subject, ast.Attribute) else None
+        if type(option) is not _Known or type(option.value) not in (type(None), bool, str):
             return None
-        kinds, other = [type(op) for op in test.ops], getattr(test.comparators[0], "value", ...)
-        if kinds not in ([ast.Is], [ast.IsNot]) or other is not None:
-            return None
-        option = self._value(test.left)
-        if type(option) is not _Known or option.value is not None:
-            return None
-        self._proof.rely_on(*option.tests)
-        return kinds == [ast.Is]
+        self._proof.rely_on(*option.tests, f"{option.name} == {option.value!r}")
+        return answer(option.value)
 
     def _other(self, node: ast.AST) -> None:
         """Its expressions may go anywhere."""
