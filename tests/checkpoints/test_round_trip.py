@@ -13,7 +13,15 @@ from quantization.formats import KINDS
 import normkern as nk
 
 from .architectures import ARCHITECTURES, build, run
-from .support import assert_same_model, config_of, kinds, load, saved, tensors_of
+from .support import (
+    assert_same_model,
+    config_of,
+    kinds,
+    load,
+    saved,
+    set_quantization_config,
+    tensors_of,
+)
 
 AUTO = transformers.AutoModelForCausalLM
 
@@ -185,6 +193,23 @@ def test_a_model_of_which_only_a_part_was_given_to_quantize_model(kind, tmp_path
     assert_round_trips(model, tmp_path)
     with pytest.raises(ValueError, match="quant_method"):
         AUTO.from_pretrained(tmp_path)
+
+
+def test_such_a_model_whose_layers_transformers_would_join(tmp_path):
+    model = build("joined")
+    nk.quantize_model(model.layers, nk.NVFP4())
+    nk.patch(model)
+    assert_round_trips(model, tmp_path)
+
+
+def test_layers_that_the_config_knows_by_other_names_keep_their_inputs(tmp_path):
+    model = build("llama")
+    nk.quantize_model(model, nk.FP8(), weight_only=True)
+    model.save_pretrained(tmp_path)
+    config = config_of(tmp_path)["quantization_config"]
+    config["config_groups"]["group_0"]["targets"] = ["re:transformer.h.*"]
+    set_quantization_config(tmp_path, config)
+    assert_same_model(load(AUTO, tmp_path), model)
 
 
 def test_a_config_that_is_saved_over_the_folders_own(tmp_path):

@@ -20,7 +20,7 @@ FIELDS = {"weight": "codes", "weight_scale": "scale", "weight_block_scale": "blo
 # compressed-tensors stores its scales in the model's dtype. They widen exactly.
 _NARROW_SCALES = (torch.bfloat16, torch.float16)
 
-# A layer calls these before it adds its entries to a state dict. checkpoints/marks.py has one.
+# A layer calls these before it adds its entries to a state dict. late_marks.py has one.
 before_saving: list[Callable[[], None]] = []
 
 

@@ -13,7 +13,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
-from ...formats import FP8, NVFP4, Format
+from ...formats import FP8, MXFP4, NVFP4, Format
 from ...quantization import state, trial
 from ...quantization.experts import QuantizedExperts, weights_of
 from ...quantization.linear import QuantizedLinear
@@ -131,6 +131,7 @@ class Filler:
 
     def _recipe(self, format: Format, preference: bool | None, matrix: Tensor) -> Recipe:
         """The caller's `weight_only` is an order. The checkpoint's gives way to the GPU."""
+        preference = isinstance(format, MXFP4) or preference
         wanted = preference if self.weight_only is None else self.weight_only
         recipe = recipe_for(format, wanted)
         if recipe.misfit(*reversed(matrix.shape)):

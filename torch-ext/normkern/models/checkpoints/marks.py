@@ -7,14 +7,12 @@ mark. So is a transformers model, wherever saving.py has no part in it.
 from __future__ import annotations
 
 import copy
-import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from ...quantization import state
 from ...quantization.experts import QuantizedExperts
 from ...quantization.linear import QuantizedLinear
 from ...quantization.recipes import Recipe
@@ -25,7 +23,7 @@ _ADVICE = "Load these weights with normkern.from_pretrained."
 def mark_configs(modules: Iterable[nn.Module]) -> None:
     """Marks the config of each of `modules` that contains a quantised layer."""
     marks = {
-        module: _mark_for(module) if _configs(module) or _is_of_diffusers(module) else None
+        module: _mark_for(module) if _configs(module) or is_of_diffusers(module) else None
         for module in modules
     }
     if not any(marks.values()):
@@ -41,7 +39,7 @@ def mark_configs(modules: Iterable[nn.Module]) -> None:
                 if id(config) not in marked:
                     marked.add(id(config))
                     _mark_with_parts(config, mark, unquantized)
-            if _is_of_diffusers(module):
+            if is_of_diffusers(module):
                 module.register_to_config(quantization_config=mark)  # type: ignore[operator]
 
 
@@ -98,47 +96,5 @@ def _is_config(value: object) -> bool:
     return hasattr(type(value), "sub_configs")
 
 
-def _is_of_diffusers(module: nn.Module) -> bool:
+def is_of_diffusers(module: nn.Module) -> bool:
     return hasattr(type(module), "register_to_config")
-
-
-def _mark_model_being_saved() -> None:
-    """Marks a model that `quantize_model` has not seen whole, while `save_pretrained` runs.
-
-    Its layers were made by hand, unpickled, or quantised as a part of it. A layer does not know
-    what contains it, so the model is found on the stack.
-    """
-    arguments = _save_pretrained_arguments()
-    model: Any = arguments.get("self")
-    if not _saves_config(model):
-        return
-    mark = getattr(model.config, "quantization_config", None)
-    if isinstance(mark, dict) and mark.get("quantized_by") == "normkern":
-        return
-    mark_configs(model.modules())
-    if arguments["is_main_process"]:  # It has already written the config without the mark.
-        save = model.save_config if _is_of_diffusers(model) else model.config.save_pretrained
-        save(arguments["save_directory"])
-
-
-def _save_pretrained_arguments() -> Mapping[str, Any]:
-    """Those of the innermost call of either library's `save_pretrained`, if one is running."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "save_pretrained":
-            library = frame.f_globals.get("__name__", "").partition(".")[0]
-            if library in ("transformers", "diffusers"):
-                return frame.f_locals
-        frame = frame.f_back
-    return {}
-
-
-def _saves_config(model: object) -> bool:
-    if not isinstance(model, nn.Module):
-        return False
-    # Of a model with an adapter, transformers saves only the adapter.
-    has_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    return _is_of_diffusers(model) or (bool(_configs(model)) and not has_adapter)
-
-
-state.before_saving.append(_mark_model_being_saved)

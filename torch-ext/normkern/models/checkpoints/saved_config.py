@@ -85,9 +85,9 @@ def build(
     return config
 
 
-def all_inside(name: str) -> str:
-    return f"re:{re.escape(name)}(\\..*)?$"
+def pattern_of_experts(name: str) -> str:
+    return rf"re:{re.escape(name)}(\.\d+\..*)?$"
 
 
 def _targets(member: Member) -> Iterable[str]:
-    return map(all_inside, member.names) if member.is_experts else member.names
+    return map(pattern_of_experts, member.names) if member.is_experts else member.names

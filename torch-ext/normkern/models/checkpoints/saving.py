@@ -103,10 +103,13 @@ def _ignored(model: Any, names: SavedNames) -> Iterator[str]:
     yield "lm_head"  # A model that is saved without its head may be loaded with one.
     for name, module in model.named_modules(remove_duplicate=False):
         ranks = {key: each.dim() for key, each in module.named_parameters(recurse=False)}
-        if ranks.get("weight") == 2 and not isinstance(module, nn.Embedding):
+        has_matrix = ranks.get("weight") == 2 and not isinstance(module, nn.Embedding)
+        if has_matrix or isinstance(module, nn.Linear):
             yield from _spellings(model, name, names.of_module(name))
         elif 3 in ranks.values() and "expert" in f"{name} {type(module).__name__}".lower():
-            yield from map(saved_config.all_inside, _spellings(model, name, names.of_module(name)))
+            yield from map(
+                saved_config.pattern_of_experts, _spellings(model, name, names.of_module(name))
+            )
 
 
 def _spellings(model: Any, name: str, saved: str) -> set[str]:

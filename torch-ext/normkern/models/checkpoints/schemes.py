@@ -48,12 +48,15 @@ class Schemes(NamedTuple):
     global_scales: Mapping[str, float] = {}
 
     def of(self, names: Collection[str]) -> Scheme:
-        """For the layer that has these names. compressed-tensors looks in this order."""
+        """For the layer that has these names. compressed-tensors looks in this order.
+
+        One that nothing matches keeps its 16-bit inputs, unless every scheme quantises them.
+        """
         for matches in (_is_named, _fits_pattern, _is_for_all):
             for scheme in self.listed:
                 if matches(scheme.targets, names):
                     return scheme
-        return Scheme((), None)
+        return Scheme((), any(scheme.weight_only for scheme in self.listed) or None)
 
 
 def read(config: Mapping[str, Any] | None, files: Files) -> Schemes:

@@ -45,7 +45,7 @@ def load(
             found.append(withheld)
             withheld.hide(lambda key: torch.float32 if in_fp32 & set(key.split(".")) else dtype)
             # Of a checkpoint in one file, diffusers has renamed old keys in `state`.
-            keys = [key for key in keys if key not in withheld.keys]
+            keys = [key for key in state or files.headers if key not in withheld.keys]
             rest = {key: files.read(key) if key in files.headers else state[key] for key in keys}
             settings.update(device_map={"": device})
             return own_class._load_pretrained_model(model, rest, paths, name, keys, **settings)
