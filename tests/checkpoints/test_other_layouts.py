@@ -1,7 +1,7 @@
 """ModelOpt's layout, transformers' own `fp8`, and gpt-oss's MXFP4.
 
-Their tools quantise only on a GPU, so these checkpoints are written here. The last two are compared
-with what transformers decodes, and ModelOpt's with its formula.
+Their tools need a GPU or an older torch, so these checkpoints are written here. The last two are
+compared with what transformers decodes, and ModelOpt's with its formula.
 """
 
 import json

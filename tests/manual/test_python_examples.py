@@ -53,8 +53,22 @@ def names_for(code, device):
     return {**names, **modules, "get_kernel": kernels.get_kernel, "format": nk.FP8(), "eps": 1e-6}
 
 
+def checkpoint_names(code, folder):
+    zoo.qwen3().save_pretrained(folder / "original")
+    names = {"cls": transformers.AutoModel, "name": folder / "original", "folder": folder / "saved"}
+    if "diffusers" in code:
+        diffusers = pytest.importorskip("diffusers")
+        others = dict.fromkeys(
+            ["vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"]
+        )
+        others["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler()
+        pipeline = diffusers.FluxPipeline(transformer=zoo.flux(), **others)
+        names |= {"diffusers": diffusers, "pipeline": pipeline, "other_parts": others}
+    return names
+
+
 @pytest.mark.parametrize("example", [*examples("python"), *INLINE], ids=lambda each: each.place)
-def test_it_runs(example, device, monkeypatch):
+def test_it_runs(example, device, monkeypatch, tmp_path):
     code = example.code.replace('"cuda"', f'"{device}"')
     if "_scaled_mm" in code:
         major = torch.cuda.get_device_capability()[0] if device.type == "cuda" else 0
@@ -63,6 +77,8 @@ def test_it_runs(example, device, monkeypatch):
     if kernels.__version__.startswith("0.16."):
         code = code.replace('"version": 1', '"revision": "v1"')  # As the page advises offline.
     names = names_for(code, device)
+    if "nk.from_pretrained" in code:
+        names |= checkpoint_names(code, tmp_path)
     if "KernelConfig" in code and device.type == "cpu":
         pretend_gpu(names["model"], monkeypatch)
     if "doctor" in code:

@@ -107,9 +107,8 @@ def _ignored(model: Any, names: SavedNames) -> Iterator[str]:
         if has_matrix or isinstance(module, nn.Linear):
             yield from _spellings(model, name, names.of_module(name))
         elif 3 in ranks.values() and "expert" in f"{name} {type(module).__name__}".lower():
-            yield from map(
-                saved_config.pattern_of_experts, _spellings(model, name, names.of_module(name))
-            )
+            spellings = _spellings(model, name, names.of_module(name))
+            yield from map(saved_config.pattern_of_experts, spellings)
 
 
 def _spellings(model: Any, name: str, saved: str) -> set[str]:
