@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +132,16 @@ def test_less_than_one_layer_is_ever_in_16_bits(name, tmp_path, monkeypatch):
     finally:
         gc.enable()
     assert layer / 2 < max(peaks) < layer
+
+
+def test_experts_go_straight_into_their_stack(tmp_path):
+    """transformers' own steps would hold them twice."""
+    cls = saved("moe", tmp_path)
+    with mock.patch("torch.stack", wraps=torch.stack) as stack:
+        load(cls, tmp_path, nk.FP8())
+    assert {call.args[0][0].dtype for call in stack.call_args_list if len(call.args[0]) == 11} == {
+        torch.int64
+    }
 
 
 def test_the_model_is_an_ordinary_one(tmp_path):

@@ -48,8 +48,8 @@ class Filler:
         if self.decoded:
             name, reason = next(iter(self.decoded.items()))
             warnings.warn(
-                f"normkern decoded {len(self.decoded)} of the checkpoint's quantised modules, "
-                f"which take more memory so. The first is {name}: {reason}",
+                f"normkern decoded {len(self.decoded)} of the checkpoint's quantised modules into "
+                f"the model's dtype. The first is {name}: {reason}",
                 stacklevel=3,
             )
 

@@ -58,10 +58,13 @@ class Reader(NamedTuple):
         """A tensor is as the model holds it. A `Quantized` always has its outputs in rows."""
         first = source.targets[0]
         stored = self.stored.get(source.keys[0])
+        found: dict[str, Any]
         if stored and stored.is_fp8_stack and (source.join is None or source.transposes):
             is_as_held = self.files.headers[stored.codes].shape == self._outline(first).shape
             transpose = self.is_transposed(first) == is_as_held
             found = {first: stored.read(self.device, _module_name(first), transpose)}
+        elif (places := self._places_in_stack(source)) is not None:
+            found = {first: self._stacked(source, places)}
         else:
             found = self._joined(source, [self._read_one(key, first) for key in source.keys])
         for name, value in found.items():
@@ -85,6 +88,30 @@ class Reader(NamedTuple):
         if key in self.stored:
             return self.stored[key].read(self.device, _module_name(target))
         return self.files.read(key, self.device).to(self._outline(target).dtype)
+
+    def _places_in_stack(self, source: Source) -> Tensor | None:
+        """If it stacks 16-bit experts: for each row of each of them, its place in the stack.
+
+        `join` would hold them twice, so it gets only the numbers of their rows.
+        """
+        outline, count = self._outline(source.targets[0]), len(source.keys)
+        if source.join is None or source.transposes or len(source.targets) > 1:
+            return None
+        if outline.dim() != 3 or count % len(outline) or self.stored.keys() & set(source.keys):
+            return None
+        rows = outline.shape[1] // (count // len(outline))
+        if {self.files.headers[key].shape for key in source.keys} != {(rows, outline.shape[2])}:
+            return None
+        (order,) = source.join(list(torch.arange(count * rows).view(count, rows, 1))).values()
+        if order.shape != (*outline.shape[:-1], 1) or self.is_transposed(source.targets[0]):
+            return None
+        return order.flatten().argsort().view(count, rows).to(self.device)
+
+    def _stacked(self, source: Source, places: Tensor) -> Tensor:
+        stack = torch.empty_like(self._outline(source.targets[0]), device=self.device)
+        for key, rows in zip(source.keys, places):
+            stack.flatten(0, 1)[rows] = self.files.read(key, self.device).to(stack.dtype)
+        return stack
 
     def _joined(self, source: Source, parts: list[Any]) -> dict[str, Any]:
         if source.join is None:

@@ -43,13 +43,13 @@ UNNEEDED = re.compile(
 
 
 class Stored:
-    """Its `keys` are all the tensors that belong to it."""
+    """`keys` are all the tensors that belong to it. With `has_powers` its scales are in e8m0."""
 
     def __init__(self, files: Files, name: str, codes: str, schemes: Schemes) -> None:
         self.files, self.name, self.codes, self.schemes = files, name, codes, schemes
         header = files.headers[codes]
         if header.dtype not in ("F8_E4M3", "U8") or len(header.shape) < 2:
-            kind = "an integer format" if header.dtype.startswith("I") else "no format"
+            kind = "an integer format" if header.dtype.startswith("I") else "a format"
             raise ValueError(f"{codes} is {header}, {kind} that normkern has no kernel for")
         self.keys = [codes]
         self.scale = self._take(_SCALES)
@@ -58,10 +58,8 @@ class Stored:
         self.has_powers = scale.dtype in _POWER_DTYPES
         if codes.endswith("_codes"):
             bytes_in_block = header.shape[-1] // scale.shape[-1] if self.has_powers else None
-            self.has_four_bits, self.has_powers = (
-                bytes_in_block in (8, 16),
-                bytes_in_block in (16, 32),
-            )
+            self.has_four_bits = bytes_in_block in (8, 16)  # NVFP4 and MXFP4
+            self.has_powers = bytes_in_block in (16, 32)  # MXFP4 and MXFP8
         is_nvfp4 = self.has_four_bits and not self.has_powers
         self.global_scale = self._take(_GLOBAL_SCALES) if is_nvfp4 else None
         if (zero_point := f"{name}_zero_point") in files.headers:

@@ -90,9 +90,8 @@ def _model_class(cls: Any, config: dict[str, Any]) -> Any:
         cls = getattr(diffusers, config.get("_class_name", ""), None)
         if cls is None:
             raise ValueError("the checkpoint names no class of diffusers, so cls must be its own")
-    return (
-        _fetch_remapped_cls_from_config(config, cls) if issubclass(cls, LegacyModelMixin) else cls
-    )
+    is_legacy = issubclass(cls, LegacyModelMixin)
+    return _fetch_remapped_cls_from_config(config, cls) if is_legacy else cls
 
 
 def _saved_dtype(withheld: Withheld) -> torch.dtype:
