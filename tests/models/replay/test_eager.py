@@ -199,6 +199,19 @@ def test_a_users_module_without_state_is_replayed(device):
     assert (report.reason, report.replayed) == (None, NEW_TOKENS - 3)
 
 
+def test_an_attribute_that_cannot_be_read_stops_nothing(device):
+    class Unreadable(list):
+        def __len__(self):
+            raise OSError("it is closed")
+
+    def make():
+        module = nn.SiLU()
+        module.records = Unreadable()
+        return module
+
+    check(with_activation(make, device), "it is closed")
+
+
 def test_dropout(cuda):
     check(with_activation(lambda: nn.Dropout(0.5), cuda), "the capture failed")
 

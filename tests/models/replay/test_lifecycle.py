@@ -118,8 +118,16 @@ def test_a_copy_replays_its_own_weights(duplicate, is_patched, device):
     assert forward_calls(twin) == 3
 
 
-def test_the_model_is_freed_without_the_garbage_collector(device):
-    model = tiny("Qwen3ForCausalLM", device)
+ENDINGS = {
+    "replayed": ({}, REPLAYS),
+    "refused after the capture": ({"sliding_window": 4}, 0),
+    "failed in the capture": ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 0),
+}
+
+
+@pytest.mark.parametrize(("changes", "replays"), ENDINGS.values(), ids=ENDINGS)
+def test_the_model_is_freed_without_the_garbage_collector(changes, replays, device):
+    model = tiny("LlamaForCausalLM", device, **copy.deepcopy(changes))
     generate(model)  # transformers' first call leaves cycles of its own.
     report = nk.cudagraph(model)
     gc.collect()
@@ -128,7 +136,7 @@ def test_the_model_is_freed_without_the_garbage_collector(device):
         cache = weakref.ref(generate(model)[CACHE])
         weight = weakref.ref(model.lm_head.weight)
         del model
-        assert (cache(), weight(), report.replayed) == (None, None, REPLAYS)
+        assert (cache(), weight(), report.replayed) == (None, None, replays)
     finally:
         gc.enable()
 

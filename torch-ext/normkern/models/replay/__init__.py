@@ -4,6 +4,7 @@ hook       the methods that a model gains, and how they are copied
 decoding   one call of `generate`: which of its steps run eagerly, are captured or are replayed
 obstacles  what rules a replay out before a capture is tried
 snapshot   the Python state that a captured step has read
+arguments  what a step is given, and whether one graph serves two steps
 step       a captured step, with its inputs and outputs
 cache      the cache that such a step sees, whose shapes do not change
 attention  keeps keys and values from being repeated for each query head

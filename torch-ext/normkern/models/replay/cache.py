@@ -74,9 +74,12 @@ class PaddedCache:
         self._published = self._tensors()
 
     def _tensors(self) -> list[Any]:
-        keys = [vars(layer).get("keys") for layer in self._cache.layers]
-        states = (vars(layer).get("conv_states", {}).values() for layer in self._cache.layers)
-        return [*keys, *(each for layer in states for each in layer)]
+        found: list[Any] = []
+        for layer in map(vars, self._cache.layers):
+            found += layer.get("keys"), layer.get("values")
+            if "conv_states" in layer:
+                found += *layer["conv_states"].values(), *layer["recurrent_states"].values()
+        return found
 
 
 def twin_of(cache: Any, device: torch.device) -> Any:

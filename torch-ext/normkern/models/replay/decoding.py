@@ -6,22 +6,29 @@ changes any Python state. The second is captured, and replayed until its cache i
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import obstacles
+from .arguments import Arguments, cache_of, signature_of
 from .cache import trim
 from .obstacles import Obstacle
 from .report import ReplayReport
 from .snapshot import Snapshot
-from .step import Arguments, Step, cache_of, signature_of
+from .step import Step
 
 # A model may set something up in its first steps. One that goes on changing keeps state.
 _MOST_CHANGES = 3
-_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_PLUMBING = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
+    contextlib.__file__,
+)
 
 
 class Decoding:
@@ -84,7 +91,9 @@ class Decoding:
         if self._step is None or not self._step.cache.has_room():
             if change := self._snapshot.change():
                 return self._start_again(arguments, f"the step keeps Python state in {change}")
-            self._capture(arguments, self._snapshot)
+            self._close_step()
+            with _errors_as_obstacles("the capture"):
+                self._capture(arguments, self._snapshot)
         assert self._step is not None
         self._step.replay(arguments)
         # A streamer or another thread may have changed the model. Looking takes no time now that
@@ -99,7 +108,8 @@ class Decoding:
         obstacles.check_model(self._model)
         obstacles.check_cache(cache_of(arguments))
         self._signature = signature_of(arguments)
-        self._snapshot = Snapshot("model", self._model, self._model.device)
+        with _errors_as_obstacles("the look at the model's state"):
+            self._snapshot = Snapshot("model", self._model, self._model.device)
 
     def _start_again(self, arguments: Arguments, reason: str) -> None:
         self._close_step()
@@ -109,15 +119,9 @@ class Decoding:
         self._start(arguments)
 
     def _capture(self, arguments: Arguments, snapshot: Snapshot) -> None:
-        self._close_step()
+        step = self._step = Step(arguments, self._model.device)
         self._padded_cache = cache_of(arguments)
-        try:
-            step = self._step = Step(arguments, self._model.device)
-            step.capture(self._model, arguments)
-        except Obstacle:
-            raise
-        except Exception as error:
-            raise Obstacle(f"the capture failed {_place_of(error)}: {_summary(error)}") from None
+        step.capture(self._model, arguments)
         self._report.captures += 1
         full_windows = [0 < layer.window <= step.cache.length for layer in step.cache.layers]
         key = hash((snapshot.outline, arguments.get("attention_mask") is None, *full_windows))
@@ -137,13 +141,22 @@ class Decoding:
         self._close_step()
 
 
+@contextlib.contextmanager
+def _errors_as_obstacles(work: str) -> Iterator[None]:
+    """If the error is the model's own, the eager step raises it again."""
+    try:
+        yield
+    except Obstacle:
+        raise
+    except Exception as error:
+        raise Obstacle(f"{work} failed {_place_of(error)}: {_summary(error)}") from None
+
+
 def _place_of(error: Exception) -> str:
     """The model's line that the error came through last."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = (
-        f for f in reversed(frames) if not any(map(Path(f.filename).is_relative_to, _PLUMBING))
-    )
-    frame = next(theirs, frames[-1])
+    theirs = [each for each in frames if not each.filename.startswith(_PLUMBING)]
+    frame = (theirs or frames)[-1]
     return f"in {frame.name} ({Path(frame.filename).name}:{frame.lineno})"
 
 

@@ -111,9 +111,7 @@ class Snapshot:
             self._visit_function(name, item, depth)
         elif isinstance(item, (MethodType, BuiltinMethodType)):
             self._visit(name, getattr(item, "__func__", None), depth)
-            if (
-                _package_of(type(item.__self__)) != _PACKAGE
-            ):  # Such as the `append` of a user's list.
+            if _package_of(type(item.__self__)) != _PACKAGE:  # It may be a user's list.
                 self._visit(name, item.__self__, depth)
         elif isinstance(item, (staticmethod, classmethod, property)):
             self._visit(name, item.fget if isinstance(item, property) else item.__func__, depth)

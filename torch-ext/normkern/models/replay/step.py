@@ -9,51 +9,11 @@ from torch import Tensor
 
 from ..._dispatch.private import tree_map_only
 from . import graph
+from .arguments import GROWING, Arguments, cache_of, with_cache
 from .cache import PaddedCache, twin_of
 from .constants import with_constants_on_the_gpu
 from .obstacles import Obstacle, check_attention
 from .snapshot import Snapshot
-
-Arguments = dict[str, Any]
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# These may have a column for every token so far, and are then padded as the cache is.
-_GROWING = ("attention_mask", "mm_token_type_ids")
-
-
-def cache_of(arguments: Arguments) -> Any:
-    return next((arguments[name] for name in _CACHE_NAMES if name in arguments), None)
-
-
-def _with_cache(arguments: Arguments, cache: Any) -> Arguments:
-    return arguments | {name: cache for name in _CACHE_NAMES if name in arguments}
-
-
-def signature_of(arguments: Arguments) -> Arguments:
-    """What must be the same in two steps, if one graph is to serve both."""
-    return {name: _signature(value, name in _GROWING) for name, value in arguments.items()}
-
-
-def _signature(value: Any, grows: bool = False) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape[:-1] if grows else value.shape, value.dtype, value.device
-    if isinstance(value, (list, tuple, dict)):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [
-            (key, _Same(item) if isinstance(item, Tensor) else _signature(item))
-            for key, item in items
-        ]
-    return value if value is None or type(value) in (bool, int, float, str) else _Same(value)
-
-
-class _Same:
-    """It compares by identity, as a graph reads the very object that it was captured with."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
 
 
 class Step:
@@ -74,7 +34,7 @@ class Step:
     def _input_for(self, name: str, value: Tensor) -> Tensor:
         if value.device != self._device:
             raise Obstacle(f"the step's {name} is on {value.device}, and not with the model")
-        if name not in _GROWING or value.shape[-1] == 1:
+        if name not in GROWING or value.shape[-1] == 1:
             return value.clone()
         if not self.cache.layers:  # A recurrent model keeps no length, and reads the last column.
             return value[..., -1:].clone()
@@ -93,7 +53,7 @@ class Step:
             # Any thread may empty autocast's cache of weights, so a graph must not read from it.
             kind = self._device.type
             with torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False):
-                return model(**_with_cache(arguments, padded) | self._inputs)
+                return model(**with_cache(arguments, padded) | self._inputs)
 
         before = Snapshot("cache", padded, self._device, watches_writes=False)
         try:
@@ -126,8 +86,10 @@ class Step:
         self.replay(arguments)
         self.undo()
         twin = twin_of(self._call_cache, self._device)
-        expected = model(**_with_cache(arguments, twin)).logits
-        self.undo()
+        try:
+            expected = model(**with_cache(arguments, twin)).logits
+        finally:
+            self.undo()
         rounding = max(torch.finfo(dtype).eps for dtype in (expected.dtype, model.dtype))
         actual, expected = (
             each.float().nan_to_num(0, 0, 0) for each in (self._outputs.logits, expected)
