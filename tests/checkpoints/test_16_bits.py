@@ -131,7 +131,7 @@ def test_less_than_one_layer_is_ever_in_16_bits(name, tmp_path, monkeypatch):
         load(class_of(name), tmp_path, nk.NVFP4(), head=nk.FP8())
     finally:
         gc.enable()
-    assert layer / 2 < max(peaks) < layer
+    assert layer / 3 < max(peaks) < layer
 
 
 def test_experts_go_straight_into_their_stack(tmp_path):

@@ -62,9 +62,10 @@ def test_each_misshapen_tensor(format, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"ignore_mismatched_sizes": True}])
 def test_a_misshapen_stack_that_the_library_loads(options, tmp_path):
+    """normkern can quantise no experts of this width."""
     saved("moe", tmp_path)
     with pytest.raises((ValueError, RuntimeError), match=r"experts|ignore_mismatched_sizes"):
-        load(AUTO, tmp_path, moe_intermediate_size=64, **options)
+        load(AUTO, tmp_path, moe_intermediate_size=24, **options)
 
 
 def test_a_head_that_the_checkpoint_has_no_weights_for(tmp_path):

@@ -40,6 +40,12 @@ _SETS = (
 )
 
 
+def set_of(name: str) -> str:
+    """One name for all the layers that may share a scale with the module of this name."""
+    parent, _, last = name.rpartition(".")
+    return next((f"{parent}.{names[0]}" for names in _SETS if last in names), name)
+
+
 def global_scales(modules: Iterable[nn.Module], recipes: Mapping[Any, Recipe]) -> dict[Any, Tensor]:
     """For those of the layers in `recipes` that are to share a scale in NVFP4."""
     scales = {}

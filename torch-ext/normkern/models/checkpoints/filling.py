@@ -1,4 +1,4 @@
-"""Gives a model the matrices that were withheld, holding only one module's in 16 bits at a time.
+"""Gives a model the matrices that were withheld, with only a few in 16 bits at a time.
 
 PyTorch's private names: it writes to a module's `_parameters`.
 """
@@ -54,11 +54,10 @@ class Filler:
             )
 
     def _batches(self) -> list[list[Source]]:
-        """Layers with one parent may share a scale. The largest go first, while memory is free."""
+        """Layers that may share a scale are a batch. The largest go first, while there is room."""
         batches = defaultdict(list)
         for source in self.withheld.sources:
-            owner = _owner(source.targets[0])
-            batches[owner if owner in self.experts else _owner(owner)].append(source)
+            batches[siblings.set_of(_owner(source.targets[0]))].append(source)
 
         def size(sources: list[Source]) -> int:
             return sum(self.model.get_parameter(x).numel() for s in sources for x in s.targets)

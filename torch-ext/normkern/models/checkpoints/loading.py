@@ -57,8 +57,7 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
 
     with torch.inference_mode(False), torch.no_grad():
-        will_quantize = format is not None or head is not None
-        withheld, info = _LOADERS[library](cls, name, place, will_quantize, kwargs)
+        withheld, info = _LOADERS[library](cls, name, place, kwargs)
         withheld.put_back()
         model, modules = withheld.model, named_modules(withheld.model)
         choice = choose(modules, format, skip, weight_only, head)

@@ -18,7 +18,7 @@ _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def load(
-    cls: Any, name: Any, device: torch.device, will_quantize: bool, options: dict[str, Any]
+    cls: Any, name: Any, device: torch.device, options: dict[str, Any]
 ) -> tuple[Withheld, dict[str, Any]]:
     """The second result is the library's loading info."""
     config = cls.load_config(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
@@ -38,7 +38,7 @@ def load(
         ) -> Any:
             model.__class__, files = own_class, Files(paths)
             stored_config = config.get("quantization_config")
-            withheld = Withheld(model, files, stored_config, _SameNames(model), (), will_quantize)
+            withheld = Withheld(model, files, stored_config, _SameNames(model), ())
             dtype, in_fp32 = settings["dtype"], set(settings["keep_in_fp32_modules"])
             if dtype is None and withheld.stored:
                 raise _DtypeFound(_saved_dtype(withheld))

@@ -25,7 +25,7 @@ _HIDDEN = "withheld_by_normkern"
 
 
 def load(
-    cls: Any, name: Any, device: torch.device, will_quantize: bool, options: dict[str, Any]
+    cls: Any, name: Any, device: torch.device, options: dict[str, Any]
 ) -> tuple[Withheld, dict[str, Any]]:
     """The second result is the library's loading info."""
     hub = _take(options, *HUB_OPTIONS)
@@ -43,7 +43,7 @@ def load(
             _split_experts(model, dtype)
         ties = model.all_tied_weights_keys
         naming, tied = Naming(model, steps), {*ties, *ties.values()}
-        withheld = Withheld(model, files, stored_config, naming, tied, will_quantize)
+        withheld = Withheld(model, files, stored_config, naming, tied)
         withheld.hide(_planned_dtypes(model, dtype))
         for pair in [pair for pair in ties.items() if not withheld.targets.isdisjoint(pair)]:
             del ties[pair[0]]  # The checkpoint has codes for one of the two.

@@ -38,7 +38,7 @@ class Withheld:
     """What is kept from the library.
 
     Attributes:
-        sources: of the matrices that are quantised in the checkpoint, or may be as they arrive.
+        sources: of the matrices that are quantised in the checkpoint, or that could be.
         keys: the tensors of the checkpoint that the library must not see.
         experts: the model's stacked experts that `routed_experts` can run, by name.
     """
@@ -50,7 +50,6 @@ class Withheld:
         config: Any,
         naming: Naming,
         tied: Collection[str],
-        will_quantize: bool,
     ) -> None:
         self.model, self.files, self.schemes = model, files, schemes.read(config, files)
         self.stored = stored.find(files, self.schemes)
@@ -63,7 +62,7 @@ class Withheld:
         for_experts = sources.of_experts(homeless, self.experts, naming.rename)
 
         state = model.state_dict(keep_vars=True)
-        wanted = _matrices(model, state, self.experts) - set(tied) if will_quantize else set()
+        wanted = _matrices(model, state, self.experts) - set(tied)
         self.sources = list(for_experts)
         for source in known:
             self._check(source, state, placed, is_quantized=bool(config or self.stored))
