@@ -110,6 +110,14 @@ def test_the_width_of_gpt_oss(name, device):
     assert relative_error(module(x, index, weights), stock(x, index, weights)) < 0.3
 
 
+def test_its_codes_and_its_gate_are_arguments_of_the_op(format):
+    module, _ = quantized(format)
+    inputs, stacks = routed(dtype=F32), map(module.quantized, ("gate_up", "down"))
+    biases = {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
+    actual = nk.routed_experts(*inputs, *stacks, **biases, **module.gating)
+    assert torch.equal(actual, module(*inputs))
+
+
 def test_the_entries_of_a_state_dict():
     shapes = {
         "fp8": {"codes": 128, "scale": 1},

@@ -89,13 +89,6 @@ class QuantizedExperts(nn.Module):
             buffers.update(zip(_BUFFERS[name], stack))
         self._buffers = buffers
 
-    def fill(self, projection: str, expert: int, matrix: Tensor) -> None:
-        """Quantises the `[N, K]` weight of one expert into the buffers that it has."""
-        if matrix.shape != self.shapes[projection][1:]:
-            wanted = list(self.shapes[projection][1:])
-            raise ValueError(f"{projection} must have shape {wanted}, not {list(matrix.shape)}")
-        stacks.fill(self.recipe, self._stack(projection), expert, matrix)
-
     def quantized(self, projection: str) -> Quantized:
         """The codes and scales of "gate_up" or "down". They share the module's memory."""
         return stacks.typed(self.recipe, self._stack(projection)).as_quantized(self.recipe.format)

@@ -42,7 +42,7 @@ def encode(recipe: Recipe, weights: Tensor) -> Weight:
     """One expert at a time, so that the work needs little memory."""
     stack = _empty(recipe, weights.shape, weights.device)
     for expert in range(0 if weights.is_meta else len(weights)):
-        fill(recipe, stack, expert, weights[expert])
+        _write(stack, expert, recipe.encode_weight(weights[expert].contiguous()))
     return stack
 
 
@@ -69,10 +69,6 @@ def _empty(recipe: Recipe, shape: Sequence[int], device: torch.device) -> Weight
             x if x is None else x.new_empty((*shape[:2], x.shape[-1]), device=device)
             for x in outline
         )
-
-
-def fill(recipe: Recipe, stack: Weight, expert: int, matrix: Tensor) -> None:
-    _write(stack, expert, recipe.encode_weight(matrix.to(stack.codes.device).contiguous()))
 
 
 def _write(stack: Weight, expert: int, weight: Weight) -> None:
