@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks import machine
 
-from .measure import Caller
+from .measure import REPEATS, Caller
 from .subjects import KINDS, MODELS, Variant, variants
 from .table import tables
 from .traffic import bytes_per_step
@@ -57,12 +57,12 @@ def _run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         torch.cuda.empty_cache()
 
 
-def _measure(variant: Variant, streams: int, context: int, whole_calls: bool) -> dict[str, Any]:
+def _measure(variant: Variant, streams: int, context: int, has_targets: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"variant": variant.name, "streams": streams, "context": context}
     row["bytes"] = bytes_per_step(variant.model, streams, context)
     caller = Caller(variant, streams, context)
     try:
-        row |= caller.steady() | (caller.whole_calls() if whole_calls else {})
+        row |= caller.steady(REPEATS) | caller.whole_calls() if has_targets else caller.steady(1)
     except torch.OutOfMemoryError:
         return row
     row |= {name: round(value, 3) for name, value in row.items() if isinstance(value, float)}

@@ -13,6 +13,7 @@ from .subjects import Variant
 EAGER_TOKENS, TOKENS, SHORT_CALL, HUGE_LIMIT = 6, 24, 8, 32768
 # A larger prompt would take most of the run, so random keys and values stand for it.
 MOST_PROMPT_TOKENS = 8192
+REPEATS = 3  # At the size that has targets. The best counts, since a shared host has slow spells.
 PREFILL_CHUNK = 2048  # For attention that keeps its scores in memory, as gpt-oss's does.
 
 
@@ -38,12 +39,13 @@ class Caller:
         if variant.name == "compiled":
             self._static_cache = transformers.StaticCache(model.config, context + TOKENS)
 
-    def steady(self) -> dict[str, Any]:
+    def steady(self, repeats: int) -> dict[str, Any]:
         """The first call warms up at the same lengths, for each of which cuDNN makes a plan."""
         is_eager = self._variant.report is None and self._static_cache is None
         tokens = EAGER_TOKENS if is_eager else TOKENS
         first_call, _ = self._call(tokens if is_eager else 4)
-        _, gaps = self._call(tokens)
+        calls = (self._call(tokens)[1] for _ in range(repeats))
+        gaps = min(calls, key=lambda each: statistics.median(each[1:]))
         return {
             "token_ms": statistics.median(gaps[1:]),
             "first_token_ms": gaps[0] if self._has_prompt else None,
@@ -57,16 +59,13 @@ class Caller:
         def stop(ids: torch.Tensor, scores: Any) -> torch.Tensor:
             return ids.new_full((len(ids),), ids.shape[1] == self._ids.shape[1] + SHORT_CALL).bool()
 
-        limits = {
-            "short": SHORT_CALL,
-            **({"unlimited": HUGE_LIMIT} if self._variant.report else {}),
-        }
+        limits = {"short": SHORT_CALL} | ({"unlimited": HUGE_LIMIT} if self._variant.report else {})
         found: dict[str, Any] = {}
-        for name, limit in limits.items():
+        for name, limit in REPEATS * list(limits.items()):
             if self._ids.is_cuda:
                 torch.cuda.reset_peak_memory_stats()
-            calls = (self._call(limit, stopping_criteria=[stop])[0] for _ in range(2))
-            found[f"{name}_call_ms"] = min(calls)
+            total, _ = self._call(limit, stopping_criteria=[stop])
+            found[f"{name}_call_ms"] = min(total, found.get(f"{name}_call_ms", total))
             found[f"{name}_call_bytes"] = self._ids.is_cuda and torch.cuda.max_memory_allocated()
         return found
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .subjects import MODELS
+
 Row = dict[str, Any]
 
 GB10_BYTES_PER_SECOND = 230e9  # What a kernel that only reads is reported to reach.
@@ -28,8 +30,9 @@ UNLIMITED_SLACK = 1.1
 
 
 def tables(lines: Sequence[Row]) -> str:
-    """The first line describes the machine."""
-    machine, *rows = lines
+    """The first line describes the machine. The lines of further runs on it may follow."""
+    machine, rows = lines[0], [line for line in lines if "model" in line]
+    rows.sort(key=lambda row: list(MODELS).index(row["model"]))
     by_variant: dict[tuple[str, str], dict[tuple[int, int], Row]] = {}
     for row in rows:
         sizes = by_variant.setdefault((row["model"], row["variant"]), {})
@@ -49,7 +52,9 @@ def tables(lines: Sequence[Row]) -> str:
             f"{machine['gpu']}; {machine['cpu']}; torch {versions['torch']}; "
             f"transformers {versions['transformers']}. Tokens a second, by streams × context:",
             _table(["Model", "Variant", *(f"{n} × {c}" for n, c in sizes_run), *waits], speeds),
+            "The targets, for {} stream and {} tokens of context:".format(*sizes_run[0]),
             _table(["Model", "Compared", "Target", "Measured", "Met"], list(_targets(smallest))),
+            "The projection for a GB10, in tokens a second:",
             _table(
                 ["Model", "Weights", "Streams", "GB a step", "GB10, projected", "GB10, published"],
                 list(_projections(rows, sizes_run[0][1])),

@@ -272,7 +272,12 @@ def test_a_static_cache_is_compiled_as_it_was(device):
         cache = transformers.StaticCache(config=model.config, max_cache_len=16)
         return generate(model, compile_config=options, max_new_tokens=3, **{CACHE: cache})
 
-    check(lambda: tiny("LlamaForCausalLM", device, num_hidden_layers=1), "StaticCache", call)
+    stock, model = (tiny("LlamaForCausalLM", device, num_hidden_layers=1) for _ in range(2))
+    report = nk.cudagraph(model)
+    assert_same(call(model), call(stock))
+    assert "StaticCache" in report.reason
+    assert_same(generate(model), generate(stock))
+    assert (report.reason, report.replayed) == (None, NEW_TOKENS - 2)
 
 
 def test_a_dispatch_mode_sees_every_step(device):
