@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from models.pretrained import SMOLLM, folder_of
+from models.tiny import language
 from quantization.formats import KINDS
 
 import normkern as nk
@@ -62,6 +63,12 @@ def test_each_format_twice(kind, name, tmp_path):
 def test_a_head_in_another_format(name, tmp_path):
     model = build(name)
     nk.quantize_model(model, nk.NVFP4(), head=nk.FP8())
+    assert_round_trips(model, tmp_path)
+
+
+def test_a_config_whose_parts_take_no_further_keys(tmp_path):
+    model = language.build("DbrxForCausalLM").model
+    nk.quantize_model(model, nk.FP8())
     assert_round_trips(model, tmp_path)
 
 

@@ -75,7 +75,8 @@ def _mark_with_parts(config: Any, mark: dict[str, Any], unquantized: set[int]) -
     """A part, such as CLIP's text encoder, can be loaded alone, and then sees only its config."""
     config.quantization_config = dict(mark)
     for part in (getattr(config, name, None) for name in config.sub_configs):
-        if _is_config(part) and id(part) not in unquantized:
+        # One without a model type, as DBRX has, is no model's, and may refuse a new key.
+        if _is_config(part) and getattr(part, "model_type", None) and id(part) not in unquantized:
             _mark_with_parts(part, mark, unquantized)
 
 
