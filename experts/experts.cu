@@ -2,6 +2,7 @@
 #include "experts/few.cuh"
 #include "experts/kernels.h"
 #include "linear/chunks.cuh"
+#include "linear/plan.h"
 
 namespace normkern {
 namespace {
@@ -69,13 +70,18 @@ struct AnyMultiplier {
   }
 };
 
+bool has_tiles(const Projection& projection, WeightLayout layout) {
+  if (layout != WeightLayout::kCodes) return layout != WeightLayout::kOther;
+  return decodes_exactly(projection.stack.first, projection.input.type);
+}
+
 }  // namespace
 
 bool suits_sorting(const Projection& projection, Stream stream) {
   const Routing& routing = projection.routing;
   const bool are_few =
       routing.slots() <= std::min<int64_t>(kWindow, int64_t{kTeamSlots} * routing.experts);
-  return !are_few && layout_of(projection, device_limits(stream.device)) != WeightLayout::kOther;
+  return !are_few && has_tiles(projection, layout_of(projection, device_limits(stream.device)));
 }
 
 bool suits_grouped_mm(const Projection& projection, Stream stream) {
@@ -101,7 +107,7 @@ void project(const Projection& projection, Stream stream) {
 void project(const Projection& projection, const SortedSlots& sorted, Stream stream) {
   const Launcher launcher = Launcher::on(stream);
   const WeightLayout layout = layout_of(projection, launcher.device);
-  if (layout == WeightLayout::kOther) return project(projection, stream);
+  if (!has_tiles(projection, layout)) return project(projection, stream);
   const bool is_bf16 = projection.dtype() == DType::kBFloat16;
   (is_bf16 ? project_many_bf16 : project_many_fp16)(projection, sorted, layout, launcher);
 }

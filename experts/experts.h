@@ -64,7 +64,6 @@ struct Projection {
   bool is_gated = false;
   bool up_comes_first = false;
   Gating gating;
-  int tune = 0;
 
   NORMKERN_ANYWHERE DType dtype() const { return static_cast<DType>(input.type); }
   NORMKERN_ANYWHERE int output_width() const { return stack.first.rows / (is_gated ? 2 : 1); }

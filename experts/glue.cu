@@ -6,7 +6,7 @@ namespace normkern {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChoicesAtOnce = 4;
+constexpr int kChoicesAtOnce = 8;
 
 struct ChunkPlace {
   int row, column;
@@ -82,26 +82,28 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int width = down.output_width();
   const auto [token, column] = ChunkPlace(width);
   const DType dtype = down.dtype();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (token >= routing.tokens) return;
+  if (token >= routing.tokens) return wait_for_previous_kernel();
 
   Values total = {};
-  for (int first = 0; first < routing.choices; first += kChoicesAtOnce) {
+  for (int first = 0; first == 0 || first < routing.choices; first += kChoicesAtOnce) {
+    // An earlier launch of this call has waited for the routing, so only the rows are still due.
     int experts[kChoicesAtOnce];
     float weights[kChoicesAtOnce];
-    Chunk<T> rows[kChoicesAtOnce];
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
-      experts[i] = first + i < routing.choices ? routing.expert_of(token, first + i) : -1;
+      const bool exists = first + i < routing.choices;
+      const int64_t place = token * routing.weights_stride + first + i;
+      experts[i] = exists ? routing.expert_of(token, first + i) : -1;
+      weights[i] = exists ? read(routing.weights, place, routing.weights_dtype) : 0.0f;
     }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    Chunk<T> rows[kChoicesAtOnce];
 #pragma unroll
     for (int i = 0; i < kChoicesAtOnce; ++i) {
       if (experts[i] < 0) continue;
       const int slot = token * routing.choices + first + i;
       const int64_t row = kIsSorted ? places[slot] : slot;
-      weights[i] =
-          read(routing.weights, token * routing.weights_stride + first + i, routing.weights_dtype);
       rows[i] = load_chunk<T>(down.output, row * width + column, width - column, dtype);
     }
 #pragma unroll

@@ -4,100 +4,69 @@
 #pragma once
 
 #include "experts/layouts.h"
-#include "experts/rows.cuh"
+#include "experts/plain_tiles.cuh"
 #include "linear/tiles.cuh"
 
 namespace normkern {
 
-static_assert(kTileSlots == kTileTokens);
+static_assert(kTileSlots == kBlockTokens && kBlockRows == kBlockThreads);
 
-struct PlainRows : StagedInRows<256> {
-  RowCopier<kRows> copier;
-  int width;
-
-  NORMKERN_DEVICE PlainRows(const Weight& weight, const BlockRows<kRows>& rows)
-      : copier([&](int own) { return weight.data + rows.row(own) * weight.stride; }),
-        width(weight.width) {}
-
-  NORMKERN_DEVICE void start(char* stage, int column) const { copier.start(stage, column, width); }
-};
-
-// A transposed weight stays so in its stage, where each line is a column.
-struct PlainTransposed : StagedInRows<256> {
-  static constexpr int kColumnVectors = kRows / kChunk, kColumnBytes = 2 * kRows;
-  const char* data;
-  int64_t column_stride;
-  int width;
-
-  NORMKERN_DEVICE PlainTransposed(const Weight& weight, const BlockRows<kRows>& rows)
-      : data(weight.data + 2 * rows.row(threadIdx.x % kColumnVectors * kChunk, kChunk)),
-        column_stride(rows.projection.stack.column_stride),
-        width(weight.width) {}
-
-  NORMKERN_DEVICE void start(char* stage, int first_column) const {
-#pragma unroll
-    for (int first = 0; first < kStageColumns; first += kTileThreads / kColumnVectors) {
-      const int line = first + threadIdx.x / kColumnVectors, column = first_column + line;
-      start_copy(stage + staged_at(line, threadIdx.x % kColumnVectors, kColumnBytes),
-                 data + (column < width ? column : 0) * column_stride, column < width);
-    }
-  }
-
-  static NORMKERN_DEVICE unsigned place_of(unsigned lane, unsigned first_row) {
-    return staged_at(lane % 16, first_row / kChunk + lane / 16, kColumnBytes);
-  }
-
-  static NORMKERN_DEVICE uint4 load(const char* stage, unsigned place, int row, int part) {
-    return load_matrices<true>(stage + (place ^ 2 * row) + 16 * part * kColumnBytes);
-  }
-};
-
-template <class Source>
+template <class Tile>
 struct TileMemory {
   union {
-    Stage<Source> stages[2];
+    typename Tile::Stages stages;
     // With the padding, the lanes write to different banks.
-    uint16_t products[kTileSlots][Source::kRows + kChunk];
+    uint16_t products[kTileSlots][kBlockRows + kChunk];
   };
-  float scales[Source::kRows], biases[Source::kRows];
+  float scales[kBlockRows], biases[kBlockRows];
   int slots[kTileSlots];
+
+  // Rounds the sums of a row and the next.
+  template <class T>
+  NORMKERN_DEVICE void post(int member, int row, float first, float second) {
+    constexpr DType kDtype = std::is_same_v<T, Half> ? DType::kFloat16 : DType::kBFloat16;
+    *reinterpret_cast<uint32_t*>(&products[member][row]) = narrowed(first, second, kDtype);
+  }
 };
 
-template <class Source>
-NORMKERN_DEVICE Source source_of(const Weight& weight, const BlockRows<Source::kRows>& rows) {
-  if constexpr (std::is_same_v<Source, PlainRows> || std::is_same_v<Source, PlainTransposed>) {
-    return {weight, rows};
-  } else {
-    const auto row_of = [&](int own) { return rows.row(own); };
-    return {weight, rows.projection.stack.first, row_of, 0, weight.width};
-  }
-}
-
-template <class Source, class T>
-NORMKERN_DEVICE void post_products(const WarpTile<Source, T>& warp, TileMemory<Source>& memory) {
-  constexpr DType kDtype = std::is_same_v<T, Half> ? DType::kFloat16 : DType::kBFloat16;
+// Each of these two leaves the block's products in its memory.
+template <class Format, class T, class TokenOf>
+NORMKERN_DEVICE void multiply_tile(TileMemory<CodedTile<Format, T>>& memory, const Weight& weight,
+                                   const BlockRows<kBlockRows>& rows, TokenOf token_of, int count) {
+  CodedTile<Format, T> tile;
+  tile.add_columns(memory.stages, weight, rows.projection.stack.first,
+                   rows.row(tile.first_row, tile.kRowsInLane), token_of, count, 0, weight.width);
+  const auto scales = *reinterpret_cast<const Floats<4>*>(memory.scales + tile.first_row);
+  tile.for_each_token(count, [&](int member, const Floats<4>& sums) {
 #pragma unroll
-  for (int tile = 0; tile < warp.kRowTiles; ++tile) {
-    const int row = warp.row_of(tile);
-    const float of_first = memory.scales[row], of_second = memory.scales[row + 1];
-    warp.for_each_token(tile, [&](int member, float first, float second) {
-      *reinterpret_cast<uint32_t*>(&memory.products[member][row]) =
-          narrowed(first * of_first, second * of_second, kDtype);
-    });
-  }
+    for (int i = 0; i < 4; i += 2) {
+      memory.template post<T>(member, tile.first_row + i, sums.at[i] * scales.at[i],
+                              sums.at[i + 1] * scales.at[i + 1]);
+    }
+  });
 }
 
-template <class Source, class T>
-NORMKERN_DEVICE void store_tile(const TileMemory<Source>& memory,
-                                const BlockRows<Source::kRows>& rows, int count) {
+template <class Source, class T, class TokenOf>
+NORMKERN_DEVICE void multiply_tile(TileMemory<PlainTile<Source, T>>& memory, const Weight& weight,
+                                   const BlockRows<kBlockRows>& rows, TokenOf token_of, int count) {
+  PlainTile<Source, T> tile;
+  tile.add_columns(memory.stages, Source(weight, rows), token_of, count, weight.width);
+  tile.for_each_pair([&](int member, int row, float first, float second) {
+    memory.template post<T>(member, row, first, second);
+  });
+}
+
+template <class T, class Tile>
+NORMKERN_DEVICE void store_tile(const TileMemory<Tile>& memory, const BlockRows<kBlockRows>& rows,
+                                int count) {
   const Projection& projection = rows.projection;
   const int chunks = rows.outputs() / kChunk, own = threadIdx.x % chunks * kChunk;
   const int output = rows.first_output() + own, width = projection.output_width();
   if (output >= width) return;
-  const GateChunks parts(projection, own, projection.is_gated ? Source::kRows / 2 : 0);
+  const GateChunks parts(projection, own, projection.is_gated ? kBlockRows / 2 : 0);
   const Values first_bias = *reinterpret_cast<const Values*>(memory.biases + parts.first);
   const Values second_bias = *reinterpret_cast<const Values*>(memory.biases + parts.second);
-  for (int member = threadIdx.x / chunks; member < count; member += kTileThreads / chunks) {
+  for (int member = threadIdx.x / chunks; member < count; member += kBlockThreads / chunks) {
     const auto products = [&](int row) {
       return bit_cast<Chunk<T>>(
           uint4(*reinterpret_cast<const uint4*>(&memory.products[member][row])));
@@ -113,63 +82,55 @@ NORMKERN_DEVICE void store_tile(const TileMemory<Source>& memory,
 }
 
 // Neighbouring blocks have the same slots, and the next ones the same expert. So most reads hit L2.
-template <class Source, class T>
-__global__ void __launch_bounds__(kTileThreads, 1)
+template <class Tile, class T>
+__global__ void __launch_bounds__(kBlockThreads, 1)
     many_slots_kernel(const __grid_constant__ Projection projection, SortedSlots sorted,
                       unsigned row_groups) {
 #if __CUDA_ARCH__ >= 800
-  auto& memory = *reinterpret_cast<TileMemory<Source>*>(dynamic_shared_memory());
+  auto& memory = *reinterpret_cast<TileMemory<Tile>*>(dynamic_shared_memory());
   wait_for_previous_kernel();
   let_next_kernel_start();
   const SlotTile tile = sorted.tiles[blockIdx.x / row_groups];
   if (tile.count <= 0) return;
 
   const Weight weight = projection.stack.weight_of(tile.expert);
-  const BlockRows<Source::kRows> rows{projection, int(blockIdx.x % row_groups)};
-  Source source = source_of<Source>(weight, rows);
-  // Past the tile's end it repeats the last slot, which is then not read.
-  const auto slot_of = [&](int member) {
-    return sorted.slots[tile.first + min(member, tile.count - 1)];
-  };
-  const int own_row = rows.row(threadIdx.x % Source::kRows),
-            own_slot = slot_of(threadIdx.x % kTileSlots);
+  const BlockRows<kBlockRows> rows{projection, int(blockIdx.x % row_groups)};
+  const int* const slots = sorted.slots + tile.first;
+  const int own_row = rows.row(threadIdx.x),
+            own_slot = slots[min(int(threadIdx.x), tile.count - 1)];
   const float scale = scale_of(weight, own_row),
               bias = bias_of(projection.stack, tile.expert, own_row);
-  const Tokens& input = projection.input;
-  const RowCopier<kTileSlots> tokens([&](int member) {
-    return input.data + projection.input_row(slot_of(member)) * input.stride;
-  });
+  memory.scales[threadIdx.x] = scale, memory.biases[threadIdx.x] = bias;
   if (threadIdx.x < kTileSlots) memory.slots[threadIdx.x] = own_slot;
-  if (threadIdx.x < Source::kRows)
-    memory.scales[threadIdx.x] = scale, memory.biases[threadIdx.x] = bias;
 
-  WarpTile<Source, T> warp;
-  warp.add_columns(memory.stages, source, tokens, tile.count, 0, input.width);
-  if (warp.first_token < tile.count) post_products(warp, memory);
+  const Tokens& input = projection.input;
+  const auto token_of = [&](int member) {
+    return input.data + projection.input_row(slots[member]) * input.stride;
+  };
+  multiply_tile(memory, weight, rows, token_of, tile.count);
   __syncthreads();
-  store_tile<Source, T>(memory, rows, tile.count);
+  store_tile<T>(memory, rows, tile.count);
 #endif
 }
 
-template <class Source, class T>
+template <class Tile, class T>
 void launch_many(const Projection& projection, const SortedSlots& sorted,
                  const Launcher& launcher) {
-  const unsigned row_groups = BlockRows<Source::kRows>::groups_in(projection);
-  launch_tiles<TileMemory<Source>>(many_slots_kernel<Source, T>,
-                                   dim3(row_groups * sorted.tile_count), launcher, projection,
-                                   sorted, row_groups);
+  const unsigned row_groups = BlockRows<kBlockRows>::groups_in(projection);
+  launch_tiles<TileMemory<Tile>>(many_slots_kernel<Tile, T>, dim3(row_groups * sorted.tile_count),
+                                 launcher, projection, sorted, row_groups);
 }
 
 template <class T>
 void project_many(const Projection& projection, const SortedSlots& sorted, WeightLayout layout,
                   const Launcher& launcher) {
   if (layout == WeightLayout::kRows) {
-    launch_many<PlainRows, T>(projection, sorted, launcher);
+    launch_many<PlainTile<WeightRows, T>, T>(projection, sorted, launcher);
   } else if (layout == WeightLayout::kColumns) {
-    launch_many<PlainTransposed, T>(projection, sorted, launcher);
+    launch_many<PlainTile<WeightColumns, T>, T>(projection, sorted, launcher);
   } else {
-    with_format(projection.stack.first, [&](auto format) {
-      launch_many<typename SourceOf<decltype(format), T>::Type, T>(projection, sorted, launcher);
+    with_format_in<T>(projection.stack.first, [&](auto format) {
+      launch_many<CodedTile<decltype(format), T>, T>(projection, sorted, launcher);
     });
   }
 }

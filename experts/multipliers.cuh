@@ -33,10 +33,14 @@ struct PlainColumns : AlignedColumns<kColumns, 2> {
   }
 };
 
-template <class Format, template <int> class Columns, int kRowTiles = 1>
+template <class Format, template <int> class Columns>
 struct AlongRows {
+  static constexpr bool kHasFourBits = Format::kColumns == 32;
+  static constexpr int kRowTiles = kHasFourBits ? 2 : 1;  // Only those gain from two.
   static constexpr int kRows = 16 * kRowTiles;
   static constexpr int kStep = 4 * Format::kColumns;
+  // A row of four bits has so few steps that more warps would spend their time setting up.
+  static constexpr int kLeastWarps = kHasFourBits ? 2 : 4;
   static constexpr int kMostWarps = 16, kLeastBlocks = kAimsAtOneBlock<Format>;
   static constexpr float kUnit = Format::kUnit;
 
@@ -49,7 +53,6 @@ struct AlongRows {
         projection.input, projection.stack.first,
         [&](int i) { return WeightRow{weight, rows.row(8 * i + lane_group)}; },
         [&](int) { return projection.input_row(team.slot(lane_group)); });
-    warp.prefetch_rows(projection.tune);
     add_all_steps(warp);
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
@@ -63,7 +66,7 @@ struct AlongRows {
 template <class T>
 struct AlongColumns {
   static constexpr int kRows = 64, kColumns = 4, kStep = 4 * kColumns;
-  static constexpr int kMostWarps = 16, kLeastBlocks = kIsSm12x;
+  static constexpr int kLeastWarps = 4, kMostWarps = 16, kLeastBlocks = kIsSm12x;
   static constexpr float kUnit = 1.0f;
   static constexpr bool kLoadsTokensAhead = true;
 
@@ -125,18 +128,15 @@ struct AlongColumns {
 };
 
 template <class Multiplier>
-void plan_and_launch(Projection projection, const Launcher& launcher) {
-  projection.tune = TUNE("PRE", 0);
+void plan_and_launch(const Projection& projection, const Launcher& launcher) {
   const Routing& routing = projection.routing;
   const int64_t blocks = int64_t{BlockRows<Multiplier::kRows>::groups_in(projection)} *
                          std::min(routing.slots(), routing.experts);
   const int most =
       std::min(ceil_div(projection.input.width, Multiplier::kStep), Multiplier::kMostWarps);
   const int row_tiles = std::min(Multiplier::kRows / 16, 2);
-  launch_few<Multiplier>(
-      projection,
-      TUNE("SPLITS", 0) ? TUNE("SPLITS", 0) : plan_splits(blocks, row_tiles, most, launcher.device),
-      launcher);
+  const int splits = plan_splits(blocks, row_tiles, Multiplier::kLeastWarps, most, launcher.device);
+  launch_few<Multiplier>(projection, splits, launcher);
 }
 
 // `Columns` reads a token of type `T` beside codes.
@@ -148,10 +148,6 @@ void project_few(const Projection& projection, WeightLayout layout, const Launch
     plan_and_launch<AlongColumns<T>>(projection, launcher);
   } else {
     with_format(projection.stack.first, [&](auto format) {
-      if constexpr (decltype(format)::kColumns == 32) {
-        if (TUNE("RT", 2) == 2)
-          return plan_and_launch<AlongRows<decltype(format), Columns, 2>>(projection, launcher);
-      }
       plan_and_launch<AlongRows<decltype(format), Columns>>(projection, launcher);
     });
   }

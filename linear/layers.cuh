@@ -98,7 +98,6 @@ __global__ void __launch_bounds__(most_warps(kTokenTiles, Columns::kAligned) * k
     const WeightRow own = places.row_to_read(threadIdx.x % (2 * kRowTiles));
     if (const float* const scale = own.weight.row_scale(own.row)) prefetch_to_l2(scale);
   }
-  warp.prefetch_rows(product.tune);
   add_all_steps(warp);
   store_sums<Format>(warp.sums, places);
 }

@@ -2,9 +2,7 @@
 
 namespace normkern {
 
-void multiply(const Product& given, Stream stream) {
-  Product product = given;
-  product.tune = TUNE("PRE", 0);
+void multiply(const Product& product, Stream stream) {
   const Launcher launcher = Launcher::on(stream);
   const Weight& weight = product.first_weight();
   const TokenType type = product.tokens.type;

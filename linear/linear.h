@@ -97,7 +97,6 @@ struct Product {
   // There are then two layers, gate and up, with one result.
   bool is_gated = false;
   Gating gating;
-  int tune = 0;
 
   NORMKERN_ANYWHERE const Weight& first_weight() const { return layers[0].weight; }
 };

@@ -28,10 +28,11 @@ NORMKERN_ANYWHERE int64_t row_groups_of(const Product& product, int layer, int r
 }
 
 // The warps of each block: enough to keep the GPU's memory busy, and no more than there are steps.
-inline int plan_splits(int64_t blocks, int row_tiles, int most, const DeviceLimits& device) {
+inline int plan_splits(int64_t blocks, int row_tiles, int least, int most,
+                       const DeviceLimits& device) {
   const int64_t enough_warps = 16 / row_tiles * device.multiprocessors;
   int splits = 1;
-  while (splits < most && (splits < 4 || blocks * splits < enough_warps)) splits *= 2;
+  while (splits < most && (splits < least || blocks * splits < enough_warps)) splits *= 2;
   return splits;
 }
 
@@ -58,32 +59,33 @@ inline ProductPlan plan_product(const Product& product, bool aligned, const Devi
   }
   const int steps = ceil_div(weight.width, weight.four_bits() ? 128 : 64);
   const int most = std::min(steps, most_warps(plan.token_tiles, aligned));
-  plan.splits = plan_splits(blocks(plan), plan.row_tiles, most, device);
+  plan.splits = plan_splits(blocks(plan), plan.row_tiles, 4, most, device);
   return plan;
 }
 
-// The kernel in tiles has this many tokens in a block, and takes this many columns at a time.
-constexpr int kTileTokens = 128;
-constexpr int kStageColumns = 64;
+// A block of the kernel in tiles.
+constexpr int kBlockTokens = 128, kBlockRows = 256, kBlockThreads = 256;
+
+// fp16 lacks the range of MX scales.
+inline bool decodes_exactly(const Weight& weight, TokenType type) {
+  return type == TokenType::kBFloat16 ||
+         (type == TokenType::kFloat16 && weight.scheme <= Scheme::kNvfp4);
+}
 
 // For operands that are aligned.
 inline bool suits_tiles(const Product& product, const DeviceLimits& device) {
   const Tokens& tokens = product.tokens;
-  const bool has_16_bits =
-      tokens.type == TokenType::kBFloat16 || tokens.type == TokenType::kFloat16;
-  const bool fits_grid = ceil_div(tokens.count, kTileTokens) <= UINT16_MAX;
-  return device.multiplies_bf16 && has_16_bits && product.count == 1 && fits_grid &&
+  const bool fits_grid = ceil_div(tokens.count, kBlockTokens) <= UINT16_MAX;
+  return device.multiplies_bf16 && decodes_exactly(product.first_weight(), tokens.type) &&
+         product.count == 1 && product.first_weight().rows % 4 == 0 && fits_grid &&
          tokens.count > TUNE("TILES", 32);
 }
 
 // The columns of each block, when as many share a row as there is room for on the GPU.
 inline int plan_part_columns(int64_t blocks, int width, const DeviceLimits& device) {
-  const int kLeastStages = TUNE("STAGES", 4);
+  const int kLeastColumns = TUNE("COLUMNS", 256), kStep = 128;
   const int parts = std::max<int64_t>(device.multiprocessors / blocks, 1);
-  return std::max(ceil_div(ceil_div(width, kStageColumns), parts), kLeastStages) * kStageColumns;
+  return std::max(round_up(ceil_div(width, parts), kStep), kLeastColumns);
 }
-
-// Of their sums, which are stored in pairs.
-NORMKERN_ANYWHERE int64_t partial_stride(const Weight& weight) { return round_up(weight.rows, 2); }
 
 }  // namespace normkern

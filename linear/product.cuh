@@ -9,8 +9,6 @@
 
 namespace normkern {
 
-constexpr unsigned kLineBytes = 128;  // Of L2.
-
 // Weights are read once, so they should not push the tokens out of L1.
 NORMKERN_DEVICE uint4 load_once(const char* address) {
   uint4 vector;
@@ -98,19 +96,6 @@ struct WarpProduct {
     if (column >= input.width) return;
 #pragma unroll
     for (const char* row : codes) prefetch_to_l2(row + Format::bytes_of(column));
-  }
-
-  // The first `bytes` of each row, with their scales. The block's lanes with that row share them.
-  NORMKERN_DEVICE void prefetch_rows(unsigned bytes) const {
-    constexpr unsigned kLineColumns = kLineBytes * kColumns / 16;
-    const unsigned end = min(unsigned(input.width), bytes * kColumns / 16);
-    for (unsigned column = (threadIdx.y * 4 + threadIdx.x % 4) * kLineColumns; column < end;
-         column += blockDim.y * 4 * kLineColumns) {
-      prefetch(column);
-      if constexpr (Format::kHasScales) {
-        for (const char* row : scales) prefetch_to_l2(row + Format::scale_offset(layout, column));
-      }
-    }
   }
 
   NORMKERN_DEVICE Step load(unsigned column) const {

@@ -1,4 +1,4 @@
-// The kernel for one layer and tens or hundreds of tokens.
+// The kernel for one layer and tens of tokens.
 //
 // Where that makes too few blocks, several share the columns, and `finish` adds up their sums.
 #pragma once
@@ -8,73 +8,61 @@
 namespace normkern {
 
 // `partial` is [parts, M, N], or null if there is one part.
-template <class Source, class T>
-__global__ void __launch_bounds__(kTileThreads, 1)
+template <class Tile>
+__global__ void __launch_bounds__(kBlockThreads, 1)
     tiled_kernel(const __grid_constant__ Product product, int part_columns, float* partial) {
 #if __CUDA_ARCH__ >= 800
   const Layer& layer = product.layers[0];
   const Weight& weight = layer.weight;
   const Tokens& input = product.tokens;
-  const int64_t first_row = int64_t{blockIdx.x} * Source::kRows;
-  const int64_t first_token = int64_t{blockIdx.z} * kTileTokens;
-  const int count = min(input.count - first_token, int64_t{kTileTokens});
+  const int64_t first_token = int64_t{blockIdx.z} * kBlockTokens;
+  const int count = min(input.count - first_token, int64_t{kBlockTokens});
   const int begin = blockIdx.y * part_columns, end = min(begin + part_columns, input.width);
-  // Rows and tokens past the end repeat the last, and their sums are dropped.
-  const auto row_of = [&](int own) { return min(first_row + own, weight.rows - 1); };
-  const RowCopier<kTileTokens> tokens(
-      [&](int own) { return input.data + (first_token + min(own, count - 1)) * input.stride; });
-  prefetch_to_l2(weight.data + row_of(threadIdx.x) * weight.stride +
-                 begin / (weight.four_bits() ? 2 : 1));
+  const auto token_of = [&](int own) { return input.data + (first_token + own) * input.stride; };
   // If `finish` could start early, all its blocks would crowd on the few idle multiprocessors.
   wait_for_previous_kernel();
 
-  Source source(weight, weight, row_of, begin, end);
-  WarpTile<Source, T> warp;
-  warp.add_columns(*reinterpret_cast<Stage<Source>(*)[2]>(dynamic_shared_memory()), source, tokens,
+  Tile tile;
+  auto& stages = *reinterpret_cast<typename Tile::Stages*>(dynamic_shared_memory());
+  // Rows past the end repeat the last, and their sums are dropped.
+  const int64_t row = int64_t{blockIdx.x} * kBlockRows + tile.first_row, stride = weight.rows;
+  tile.add_columns(stages, weight, weight, min(row, weight.rows - Tile::kRowsInLane), token_of,
                    count, begin, end);
-
-  const int64_t stride = partial_stride(weight);
-#pragma unroll
-  for (int tile = 0; tile < warp.kRowTiles; ++tile) {
-    const int64_t row = first_row + warp.row_of(tile);
-    if (row >= weight.rows) continue;
-    if (partial) {
-      float* const to = partial + (blockIdx.y * input.count + first_token) * stride + row;
-      warp.for_each_token(tile, [&](int token, float first, float second) {
-        if (token < count) *reinterpret_cast<float2*>(to + token * stride) = {first, second};
-      });
-    } else {
-      const RowResults of_first(layer, row), of_second(layer, min(row + 1, weight.rows - 1));
-      warp.for_each_token(tile, [&](int token, float first, float second) {
-        if (token >= count) return;
-        store(layer.results, first_token + token, row, of_first.of(first));
-        if (row + 1 < weight.rows)
-          store(layer.results, first_token + token, row + 1, of_second.of(second));
-      });
-    }
+  if (row >= weight.rows) return;
+  if (partial) {
+    float* const to = partial + (blockIdx.y * input.count + first_token) * stride + row;
+    tile.for_each_token(count, [&](int token, const Floats<4>& sums) {
+      *reinterpret_cast<float4*>(to + token * stride) = bit_cast<float4>(sums);
+    });
+    return;
   }
+  const RowResults results[] = {{layer, row}, {layer, row + 1}, {layer, row + 2}, {layer, row + 3}};
+  tile.for_each_token(count, [&](int token, const Floats<4>& sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      store(layer.results, first_token + token, row + i, results[i].of(sums.at[i]));
+  });
 #endif
 }
 
 template <class T>
 void multiply_in_tiles(const Product& product, const Launcher& launcher) {
   const Weight& weight = product.first_weight();
-  const Range tokens{0, product.tokens.count};
-  with_format(weight, [&](auto format) {
-    using Source = typename SourceOf<decltype(format), T>::Type;
-    const int64_t row_groups = ceil_div(weight.rows, Source::kRows),
-                  token_groups = ceil_div(tokens.count, kTileTokens);
-    const int part_columns =
-        plan_part_columns(row_groups * token_groups, weight.width, launcher.device);
-    const int parts = ceil_div(weight.width, part_columns);
-    const int64_t stride = partial_stride(weight);
-    float* const partial =
-        parts > 1 ? launcher.stream.borrow<float>(parts * tokens.count * stride) : nullptr;
-    launch_tiles<Stage<Source>[2]>(tiled_kernel<Source, T>, dim3(row_groups, parts, token_groups),
-                                   launcher, product, part_columns, partial);
-    if (partial)
-      finish(product, {partial, stride, parts}, tokens, {0, weight.rows}, launcher.stream);
+  const int64_t tokens = product.tokens.count, stride = weight.rows;
+  const int64_t row_groups = ceil_div(weight.rows, kBlockRows),
+                token_groups = ceil_div(tokens, kBlockTokens);
+  const int part_columns =
+      plan_part_columns(row_groups * token_groups, weight.width, launcher.device);
+  const int parts = ceil_div(weight.width, part_columns);
+  float* const partial =
+      parts > 1 ? launcher.stream.borrow<float>(parts * tokens * stride) : nullptr;
+  with_format_in<T>(weight, [&](auto format) {
+    using Tile = CodedTile<decltype(format), T>;
+    launch_tiles<typename Tile::Stages>(tiled_kernel<Tile>, dim3(row_groups, parts, token_groups),
+                                        launcher, product, part_columns, partial);
   });
+  if (partial)
+    finish(product, {partial, stride, parts}, {0, tokens}, {0, weight.rows}, launcher.stream);
 }
 
 }  // namespace normkern

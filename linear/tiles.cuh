@@ -1,114 +1,217 @@
-// The loop of the product for many tokens. A block has up to 128 of them, and 256 or 128 rows.
+// The loop of the product for many tokens.
+//
+// Each warp has 32 of a block's rows, which it loads and decodes as in the loop for a few tokens.
+// The block's tokens pass through shared memory, so each decoded value meets up to 128 of them.
 #pragma once
 
-#include "common/engine/launch.cuh"
-#include "linear/stages.cuh"
+#include "linear/product.cuh"
+#include "linear/staging.cuh"
 
 namespace normkern {
 
-template <class Source>
-struct Stage {
-  alignas(16) char tokens[kTileTokens * kStageRowBytes];
-  char weights[Source::kStageBytes];
+// The columns of one step, for all of a block's tokens.
+template <int kLaneColumns>
+struct TokenStage {
+  static constexpr int kLaneVectors = kLaneColumns / kChunk, kLineBytes = 4 * 16 * kLaneVectors;
+  alignas(16) char bytes[kBlockTokens * kLineBytes];
+
+  // In this order, the eight lanes that read two neighbouring tokens use all banks. A vector stays
+  // within its 128 bytes, or each would be copied by itself.
+  static NORMKERN_DEVICE unsigned place(unsigned token, unsigned vector) {
+    return token * kLineBytes + (vector ^ token % 2 ^ vector / 8 * 2) * 16;
+  }
 };
 
-// Four warps share the block's rows and two its tokens. Here the tokens are the larger operand, so
-// that a lane's sums are those of neighbouring rows.
-template <class Source, class T>
-struct WarpTile {
-  static constexpr int kRows = Source::kRows / 4, kTokens = kTileTokens / 2;
-  static constexpr int kRowTiles = kRows / 8, kTokenTiles = kTokens / 16;
-  // The code for sm_12x would spill if it loaded further ahead.
-  static constexpr int kPartsAtOnce = kIsSm12x ? kScaledColumns / 16 : kStageParts;
+template <class Format, class T>
+struct CodedTile {
+  static constexpr int kStep = 4 * Format::kColumns, kStages = 3;
+  static constexpr int kRowsInLane = 4;  // They are neighbours.
+  // Tiles of tokens are multiplied, or left out, in groups.
+  static constexpr int kGroupTiles = 4, kGroupTokens = 8 * kGroupTiles;
+  static constexpr int kGroups = kBlockTokens / kGroupTokens;
+  using Stage = TokenStage<Format::kColumns>;
+  using Stages = Stage[kStages];
+  using Rows = Coded<Format>[kRowsInLane];
 
-  const unsigned lane = threadIdx.x % kWarp;
-  const int first_row = threadIdx.x / kWarp % 4 * kRows,
-            first_token = threadIdx.x / kWarp / 4 * kTokens;
-  const unsigned token_place = staged_at(first_token + lane % 16, lane / 16);
-  const unsigned row_place = Source::place_of(lane, first_row);
-  Sums sums[kTokenTiles][kRowTiles], unscaled[kTokenTiles][kRowTiles];
+  const int first_row = threadIdx.x / 4 * kRowsInLane;
+  Sums sums[kGroups][kGroupTiles][2];
 
-  NORMKERN_DEVICE void add(Stage<Source>& stage, int part) {
-    auto& to = Source::kScalesSums ? unscaled : sums;
-    uint4 tokens[kTokenTiles];
+  // For `count` tokens and the columns from `column` to `end`. `row` is the first of the weight's
+  // that the lane has, and a multiple of four. `token_of` gives the address of one of the block's
+  // tokens. `layout` is as in `WarpProduct`. The stages are free again when it returns.
+  template <class TokenOf>
+  NORMKERN_DEVICE void add_columns(Stages& stages, const Weight& weight, const Weight& layout,
+                                   int64_t row, TokenOf token_of, int count, int column, int end) {
+    const char* const first_codes = weight.data + row * weight.stride;
+    const char* const first_scales = Format::scales_of(weight, row);
+    const auto load = [&](Rows& rows, int first_column) {
+      const int own = first_column + threadIdx.x % 4 * Format::kColumns;
+      // There are no registers to keep an address for each row.
+      const char* codes = kept(first_codes + Format::bytes_of(own));
+      const char* scales =
+          Format::kHasScales ? kept(first_scales + Format::scale_offset(layout, own)) : nullptr;
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i) {
-      tokens[i] = load_matrices(stage.tokens + moved(token_place, 16 * i, part));
+      for (Coded<Format>& each : rows) {
+        each = {};
+        if (own < end) each.template load<true>(codes, scales, end - own);
+        codes += layout.stride, scales += Format::to_next_rows_scales(layout);
+      }
+    };
+    Rows rows, next;
+    load(rows, column);
+
+    const TokenCopier copier(token_of, count);
+#pragma unroll
+    for (int i = 0; i < kStages - 1; ++i) copier.start(stages[i], column + i * kStep, end);
+    for (int turn = 0; column < end; column += kStep, turn = (turn + 1) % kStages) {
+      wait_for_stages<kStages - 2>();
+      load(next, column + kStep);
+      copier.start(stages[(turn + kStages - 1) % kStages], column + (kStages - 1) * kStep, end);
+      add_step(rows, stages[turn], count);
+#pragma unroll
+      for (int i = 0; i < kRowsInLane; ++i) rows[i] = next[i];
+    }
+    wait_for_stages<0>();
+  }
+
+  // Calls `visit(token, sums)` with the sums of the lane's rows, for each of its tokens.
+  template <class Visit>
+  NORMKERN_DEVICE void for_each_token(int count, Visit visit) const {
+    constexpr float kUnit = std::is_same_v<T, BFloat> ? Format::kUnit : 1.0f;
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups * kGroupTiles; ++i) {
+      const Sums(&own)[2] = sums[i / 2 / kGroupTiles][i / 2 % kGroupTiles];
+      const int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      if (token >= count) continue;
+      visit(token, Floats<kRowsInLane>{{own[0].at[i % 2] * kUnit, own[0].at[i % 2 + 2] * kUnit,
+                                        own[1].at[i % 2] * kUnit, own[1].at[i % 2 + 2] * kUnit}});
+    }
+  }
+
+ private:
+  // Eight threads share a token of each group.
+  struct TokenCopier {
+    static_assert(kBlockThreads == 8 * kGroupTokens);
+    const int token = threadIdx.x / 8, vector = threadIdx.x % 8, count;
+    const char* tokens[kGroups];
+
+    template <class TokenOf>
+    NORMKERN_DEVICE TokenCopier(TokenOf token_of, int count) : count(count) {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i)
+        tokens[i] = token_of(min(i * kGroupTokens + token, count - 1)) + 16 * vector;
+    }
+
+    NORMKERN_DEVICE void start(Stage& stage, int column, int end) const {
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        if (column >= end || i * kGroupTokens >= count) break;
+#pragma unroll
+        for (int first = 0; first < kStep / kChunk; first += 8) {
+          const bool exists =
+              column + (first + vector) * kChunk < end && i * kGroupTokens + token < count;
+          start_copy(stage.bytes + Stage::place(token, first + vector) +
+                         i * kGroupTokens * Stage::kLineBytes,
+                     tokens[i] + 2 * column + 16 * first, exists);
+        }
+      }
+      commit_stage();
+    }
+  };
+
+  // The lane's rows in the eight columns of one vector, as the operands of four instructions.
+  struct Decoded {
+    uint4 at[2][2];  // By half of the vector, and by tile of rows.
+  };
+
+  static NORMKERN_DEVICE Decoded decode(const Rows& rows, int vector) {
+    Decoded decoded;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Coded<Format>&upper = rows[i % 2 * 2], &lower = rows[i % 2 * 2 + 1];
+      const int column = vector * kChunk + i / 2 * 4;
+      decoded.at[i / 2][i % 2] = {neighbours(upper, column), neighbours(lower, column),
+                                  neighbours(upper, column + 2), neighbours(lower, column + 2)};
+    }
+    return decoded;
+  }
+
+  // The values of an even column and the next, which are exact in `T`.
+  static NORMKERN_DEVICE Pair neighbours(const Coded<Format>& row, int column) {
+    constexpr int kPairs = Coded<Format>::kPairs;
+    const int index = column / (2 * kPairs) * kPairs + column % kPairs;
+    const Pair even = row.pair(index), odd = row.pair(index + 1);
+    const bool is_second = column / kPairs % 2;
+    if constexpr (std::is_same_v<T, BFloat>) {
+      return __byte_perm(even, odd, is_second ? 0x7632 : 0x5410);
+    } else {
+      const auto value = [&](Pair pair) {
+        return (is_second ? second_of(pair) : first_of(pair)) * Format::kUnit;
+      };
+      return narrowed(value(even), value(odd), DType::kFloat16);
+    }
+  }
+
+  template <int kTiles>
+  static NORMKERN_DEVICE void multiply(const Decoded& rows, const Stage& stage, int vector,
+                                       int first_token, Sums (&to)[kTiles][2]) {
+    const unsigned place =
+        Stage::place(threadIdx.x % kWarp / 4, threadIdx.x % 4 * Stage::kLaneVectors);
+    const char* const first = stage.bytes + (place ^ 16 * vector) + first_token * Stage::kLineBytes;
+    uint4 tokens[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      tokens[tile] = *reinterpret_cast<const uint4*>(first + 8 * tile * Stage::kLineBytes);
     }
 #pragma unroll
-    for (int tile = 0; tile < kRowTiles; tile += 2) {
-      const uint4 rows = Source::load(stage.weights, row_place, 8 * tile, part);
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const int half = i / (2 * kTiles), tile = i / 2 % kTiles;
+      const uint4& token = tokens[tile];
+      to[tile][i % 2] = multiply_add<T>(rows.at[half][i % 2], half ? token.z : token.x,
+                                        half ? token.w : token.y, to[tile][i % 2]);
+    }
+  }
+
+  NORMKERN_DEVICE void add_step(const Rows& rows, const Stage& stage, int count) {
+    if constexpr (Format::kScalesSums) {
+      static_assert(Stage::kLaneVectors == 2);
+      const Decoded first = decode(rows, 0), second = decode(rows, 1);
+      // There are registers for the step's own sums of two tiles.
 #pragma unroll
-      for (int i = 0; i < kTokenTiles; ++i) {
-        to[i][tile] = multiply_add<T>(tokens[i], rows.x, rows.y, to[i][tile]);
-        to[i][tile + 1] = multiply_add<T>(tokens[i], rows.z, rows.w, to[i][tile + 1]);
+      for (int tile = 0; tile < kGroups * kGroupTiles; tile += 2) {
+        if (8 * tile >= count) break;
+        Sums partial[2][2];
+        multiply(first, stage, 0, 8 * tile, partial);
+        multiply(second, stage, 1, 8 * tile, partial);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const float factor = Format::factor_of_sums(rows[i % 8 / 2].scales);
+          Sums& total = sums[tile / kGroupTiles][tile % kGroupTiles + i / 8][i % 8 / 4];
+          total.at[i % 4] += partial[i / 8][i % 8 / 4].at[i % 4] * factor;
+        }
+      }
+    } else {
+#pragma unroll
+      for (int vector = 0; vector < Stage::kLaneVectors; ++vector) {
+        const Decoded decoded = decode(rows, vector);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          if (group > 0 && group * kGroupTokens >= count) break;
+          multiply(decoded, stage, vector, group * kGroupTokens, sums[group]);
+        }
       }
     }
-    if constexpr (Source::kScalesSums) {
-      if (16 * (part + 1) % kScaledColumns == 0) scale(Source::factors(stage.weights, 16 * part));
-    }
-  }
-
-  NORMKERN_DEVICE void scale(const float* factors) {
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenTiles * kRowTiles; ++i) {
-      const int tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
-      float& sum = unscaled[token_tile][tile].at[i % 4];
-      sums[token_tile][tile].at[i % 4] += sum * factors[row_of(tile) + i % 2];
-      sum = 0.0f;
-    }
-  }
-
-  NORMKERN_DEVICE int row_of(int tile) const { return first_row + 8 * tile + lane % 4 * 2; }
-
-  // Calls `visit(token, first, second)` with the lane's sums for `row_of(tile)` and the next row.
-  template <class Visit>
-  NORMKERN_DEVICE void for_each_token(int tile, Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kTokenTiles; ++i) {
-      const float* const own = sums[i / 2][tile].at + i % 2 * 2;
-      visit(first_token + 8 * i + lane / 4, own[0] * Source::kUnit, own[1] * Source::kUnit);
-    }
-  }
-
-  // Multiplies one stage while the other is filled. The stages are free again when it returns.
-  //
-  // Two warps share each tensor core, and one decodes while the other multiplies. For that, one
-  // meets the barrier before it decodes the next stage, and one after it has decoded this stage.
-  NORMKERN_DEVICE void add_columns(Stage<Source> (&stages)[2], Source& source,
-                                   const RowCopier<kTileTokens>& tokens, int count, int column,
-                                   int end) {
-    const auto start_copies = [&](Stage<Source>& stage, int first_column) {
-      tokens.start(stage.tokens, first_column, end, count);
-      source.start(stage.weights, first_column);
-    };
-    const bool is_ahead = first_token > 0;
-    start_copies(stages[0], column);
-    if (is_ahead) source.finish(stages[0].weights, column);
-    for (int turn = 0; column < end; column += kStageColumns, turn ^= 1) {
-      const auto begin_stage = [&] {
-        meet_with_copies_done();
-        start_copies(stages[turn ^ 1], column + kStageColumns);
-      };
-      if (is_ahead) begin_stage();
-      source.finish(stages[turn ^ is_ahead].weights, column + is_ahead * kStageColumns);
-      if (!is_ahead) begin_stage();
-      if (first_token >= count) continue;
-#pragma unroll kPartsAtOnce
-      for (int part = 0; part < kStageParts; ++part) add(stages[turn], part);
-    }
-    meet_with_copies_done();
   }
 };
 
-// For a kernel whose shared memory is a `Memory`.
-template <class Memory, class... Parameters, class... Arguments>
-void launch_tiles(void (*kernel)(Parameters...), dim3 blocks, const Launcher& launcher,
-                  const Arguments&... arguments) {
-  static_assert(sizeof(Memory) <= 99 * 1024, "A GB10 has no more for a block.");
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory)));
-  launcher.kernel(kernel, blocks, dim3(kTileThreads), 1, sizeof(Memory), arguments...);
+// Calls `launch` with a value of the weight's format, which `T` has to hold exactly.
+template <class T, class Launch>
+void with_format_in(const Weight& weight, Launch launch) {
+  with_format(weight, [&](auto format) {
+    using Format = decltype(format);
+    if constexpr (std::is_same_v<T, BFloat> || !std::is_same_v<Format, Mx<typename Format::Codes>>)
+      launch(format);
+  });
 }
 
 }  // namespace normkern

@@ -61,6 +61,9 @@ struct Unscaled {
 
   static NORMKERN_DEVICE const char* scales_of(const Weight&, int64_t row) { return nullptr; }
 
+  // In bytes, within a run of four rows.
+  static NORMKERN_DEVICE int64_t to_next_rows_scales(const Weight&) { return 0; }
+
   static NORMKERN_DEVICE int64_t scale_offset(const Weight&, unsigned column) { return 0; }
 
   // `columns` is how many of the lane's lie inside the row.
@@ -87,6 +90,10 @@ struct Fp8Groups : Unscaled<E4M3Codes> {
     return reinterpret_cast<const char*>(weight.scale + row * weight.scale_row_stride);
   }
 
+  static NORMKERN_DEVICE int64_t to_next_rows_scales(const Weight& weight) {
+    return weight.scale_row_stride * sizeof(float);
+  }
+
   static NORMKERN_DEVICE int64_t scale_offset(const Weight& weight, unsigned column) {
     return (column >> weight.group_shift) * weight.scale_group_stride * sizeof(float);
   }
@@ -105,6 +112,10 @@ struct BlockScaled : Unscaled<Codes> {
 
   static NORMKERN_DEVICE const char* scales_of(const Weight& weight, int64_t row) {
     return weight.block_scales(row);
+  }
+
+  static NORMKERN_DEVICE int64_t to_next_rows_scales(const Weight& weight) {
+    return weight.swizzled ? 16 : weight.block_row_stride;
   }
 
   static NORMKERN_DEVICE int64_t scale_offset(const Weight& weight, unsigned column) {
