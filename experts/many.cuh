@@ -35,7 +35,8 @@ NORMKERN_DEVICE void multiply_tile(TileMemory<CodedTile<Format, T>>& memory, con
                                    const BlockRows<kBlockRows>& rows, TokenOf token_of, int count) {
   CodedTile<Format, T> tile;
   tile.add_columns(memory.stages, weight, rows.projection.stack.first,
-                   rows.row(tile.first_row, tile.kRowsInLane), token_of, count, 0, weight.width);
+                   rows.row(tile.first_row, tile.kRowsInLane), tile.kRowsInLane, token_of, count, 0,
+                   weight.width);
   const auto scales = *reinterpret_cast<const Floats<4>*>(memory.scales + tile.first_row);
   tile.for_each_token(count, [&](int member, const Floats<4>& sums) {
 #pragma unroll

@@ -6,11 +6,8 @@
 
 namespace normkern {
 
-#ifdef NOSKIP
-constexpr int kStageColumns = 32;
-#else
+// With half as many, each copy fetches half a line of L2, and the product takes a fifth longer.
 constexpr int kStageColumns = 64;
-#endif
 
 // Four matrices of 8 by 8 values. Each lane names one of their lines.
 template <bool kTransposes = false>
@@ -47,7 +44,7 @@ struct StagedRows {
 
   // The lines have their vectors in different orders, so that one of eight lines uses all banks.
   static NORMKERN_DEVICE unsigned place(unsigned line, unsigned vector) {
-    return line * kLineBytes + (vector ^ line / (8 / kVectors) % kVectors) * 16;
+    return line * kLineBytes + (vector ^ line % kVectors) * 16;
   }
 
   // Rows from `count` on become zeros.
@@ -113,8 +110,7 @@ struct WeightColumns {
 // that a lane's sums are those of neighbouring rows.
 template <class Source, class T>
 struct PlainTile {
-  static constexpr int kRows = kBlockRows / 4, kTokens = kBlockTokens / 2,
-                       kStages = 128 / kStageColumns;
+  static constexpr int kRows = kBlockRows / 4, kTokens = kBlockTokens / 2, kStages = 2;
   struct Stage {
     alignas(16) char tokens[2 * kBlockTokens * kStageColumns];
     char weights[2 * kBlockRows * kStageColumns];

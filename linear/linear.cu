@@ -6,11 +6,8 @@ void multiply(const Product& product, Stream stream) {
   const Launcher launcher = Launcher::on(stream);
   const Weight& weight = product.first_weight();
   const TokenType type = product.tokens.type;
-  const bool has_kernel =
-      type == TokenType::kFloat8 ? weight.scheme <= Scheme::kFp8Rows : type != TokenType::kFloat32;
-  bool aligned = has_kernel && product.tokens.aligned();
-  for (int i = 0; i < product.count; ++i) aligned &= product.layers[i].weight.aligned();
-  if (aligned && suits_tiles(product, launcher.device)) {
+  const bool aligned = is_aligned(product);
+  if (suits_tiles(product, launcher.device)) {
     const bool is_bf16 = type == TokenType::kBFloat16;
     return (is_bf16 ? multiply_in_tiles_bf16 : multiply_in_tiles_fp16)(product, launcher);
   }

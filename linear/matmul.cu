@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLoads = 8;
-// From here on, decoding the weight once costs less than decoding it for each tile of tokens.
-#define kMatmulFromTokens TUNE("MATMUL", 512)
 
 // A thread decodes one chunk. `chunks` is the number in a row.
 __global__ void __launch_bounds__(kThreads)
@@ -83,12 +81,18 @@ __global__ void __launch_bounds__(kThreads)
 
 bool suits_matmul(const Product& product, Stream stream) {
   const Weight& weight = product.first_weight();
-  if (product.tokens.count < kMatmulFromTokens || weight.scheme == Scheme::kFp8Groups) return false;
-  // fp16 lacks the range of MX scales, and a GPU before sm_80 has no bf16 matmul.
-  if (product.tokens.type == TokenType::kFloat16) return weight.scheme <= Scheme::kNvfp4;
-  int major = 0;
+  const Tokens& tokens = product.tokens;
+  if (tokens.count < kOfSmallWeights.matmul || weight.scheme == Scheme::kFp8Groups ||
+      !decodes_exactly(weight, tokens.type))
+    return false;
+  // Only on these GPUs has PyTorch's matmul faster instructions than the tiles have. Elsewhere it
+  // could not make up for writing the decoded weight and the sums.
+  const DeviceLimits device = device_limits(stream.device);
+  if (suits_tiles(product, device))
+    return device.data_centre && tokens.count >= crossovers_of(weight, device).matmul;
+  int major = 0;  // A GPU before sm_80 has no bf16 matmul.
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device));
-  return product.tokens.type == TokenType::kBFloat16 && major >= 8;
+  return tokens.type == TokenType::kFloat16 || major >= 8;
 }
 
 void decode(const Weight& weight, Range rows, bool scales_rows, char* to, DType dtype,

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
-#define TUNE(n, d) (getenv(n) ? atoi(getenv(n)) : (d))
 
 #include "common/engine/plan.h"
 #include "linear/linear.h"
@@ -72,20 +70,43 @@ inline bool decodes_exactly(const Weight& weight, TokenType type) {
          (type == TokenType::kFloat16 && weight.scheme <= Scheme::kNvfp4);
 }
 
-// For operands that are aligned.
+// Whether the kernels can read every operand in 16-byte vectors.
+inline bool is_aligned(const Product& product) {
+  const TokenType type = product.tokens.type;
+  const bool has_kernel = type == TokenType::kFloat8
+                              ? product.first_weight().scheme <= Scheme::kFp8Rows
+                              : type != TokenType::kFloat32;
+  bool aligned = has_kernel && product.tokens.aligned();
+  for (int i = 0; i < product.count; ++i) aligned &= product.layers[i].weight.aligned();
+  return aligned;
+}
+
+// The counts of tokens from which the kernel in tiles takes over, and then PyTorch's matmul.
+struct Crossovers {
+  int tiles, matmul;
+};
+constexpr Crossovers kOfSmallWeights = {104, 104};
+
+// The tiles' second launch costs a small weight more than they gain. From a sweep on an H200.
+inline Crossovers crossovers_of(const Weight& weight, const DeviceLimits& device) {
+  const int64_t values_for_each = weight.rows * weight.width / device.multiprocessors;
+  if (values_for_each >= 1 << 18) return {17, 257};
+  return values_for_each >= 1 << 16 ? Crossovers{33, 129} : kOfSmallWeights;
+}
+
 inline bool suits_tiles(const Product& product, const DeviceLimits& device) {
   const Tokens& tokens = product.tokens;
+  const Weight& weight = product.first_weight();
   const bool fits_grid = ceil_div(tokens.count, kBlockTokens) <= UINT16_MAX;
-  return device.multiplies_bf16 && decodes_exactly(product.first_weight(), tokens.type) &&
-         product.count == 1 && product.first_weight().rows % 4 == 0 && fits_grid &&
-         tokens.count > TUNE("TILES", 32);
+  return tokens.count >= crossovers_of(weight, device).tiles && product.count == 1 && fits_grid &&
+         device.multiplies_bf16 && decodes_exactly(weight, tokens.type) && is_aligned(product);
 }
 
 // The columns of each block, when as many share a row as there is room for on the GPU.
 inline int plan_part_columns(int64_t blocks, int width, const DeviceLimits& device) {
-  const int kLeastColumns = TUNE("COLUMNS", 256), kStep = 128;
+  constexpr int kLongestStep = 128;
   const int parts = std::max<int64_t>(device.multiprocessors / blocks, 1);
-  return std::max(round_up(ceil_div(width, parts), kStep), kLeastColumns);
+  return std::max(round_up(ceil_div(width, parts), kLongestStep), 2 * kLongestStep);
 }
 
 }  // namespace normkern

@@ -7,6 +7,9 @@
 
 namespace normkern {
 
+// Those sums are stored four at a time.
+NORMKERN_ANYWHERE int64_t partial_stride(const Weight& weight) { return round_up(weight.rows, 4); }
+
 // `partial` is [parts, M, N], or null if there is one part.
 template <class Tile>
 __global__ void __launch_bounds__(kBlockThreads, 1)
@@ -24,11 +27,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   Tile tile;
   auto& stages = *reinterpret_cast<typename Tile::Stages*>(dynamic_shared_memory());
-  // Rows past the end repeat the last, and their sums are dropped.
-  const int64_t row = int64_t{blockIdx.x} * kBlockRows + tile.first_row, stride = weight.rows;
-  tile.add_columns(stages, weight, weight, min(row, weight.rows - Tile::kRowsInLane), token_of,
-                   count, begin, end);
-  if (row >= weight.rows) return;
+  const int64_t row = int64_t{blockIdx.x} * kBlockRows + tile.first_row;
+  const int own_rows = min(weight.rows - row, int64_t{Tile::kRowsInLane});
+  tile.add_columns(stages, weight, weight, row, own_rows, token_of, count, begin, end);
+  if (own_rows <= 0) return;
+
+  const int64_t stride = partial_stride(weight);
   if (partial) {
     float* const to = partial + (blockIdx.y * input.count + first_token) * stride + row;
     tile.for_each_token(count, [&](int token, const Floats<4>& sums) {
@@ -36,11 +40,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     });
     return;
   }
-  const RowResults results[] = {{layer, row}, {layer, row + 1}, {layer, row + 2}, {layer, row + 3}};
+  const auto of_row = [&](int i) { return RowResults(layer, row + min(i, own_rows - 1)); };
+  const RowResults results[] = {of_row(0), of_row(1), of_row(2), of_row(3)};
   tile.for_each_token(count, [&](int token, const Floats<4>& sums) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      store(layer.results, first_token + token, row + i, results[i].of(sums.at[i]));
+    for (int i = 0; i < 4; ++i) {
+      if (i < own_rows)
+        store(layer.results, first_token + token, row + i, results[i].of(sums.at[i]));
+    }
   });
 #endif
 }
@@ -48,7 +55,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 template <class T>
 void multiply_in_tiles(const Product& product, const Launcher& launcher) {
   const Weight& weight = product.first_weight();
-  const int64_t tokens = product.tokens.count, stride = weight.rows;
+  const int64_t tokens = product.tokens.count, stride = partial_stride(weight);
   const int64_t row_groups = ceil_div(weight.rows, kBlockRows),
                 token_groups = ceil_div(tokens, kBlockTokens);
   const int part_columns =

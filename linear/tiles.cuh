@@ -36,12 +36,14 @@ struct CodedTile {
   const int first_row = threadIdx.x / 4 * kRowsInLane;
   Sums sums[kGroups][kGroupTiles][2];
 
-  // For `count` tokens and the columns from `column` to `end`. `row` is the first of the weight's
-  // that the lane has, and a multiple of four. `token_of` gives the address of one of the block's
-  // tokens. `layout` is as in `WarpProduct`. The stages are free again when it returns.
+  // For `count` tokens and the columns from `column` to `end`. The lane has `own_rows` of the
+  // weight's rows from `row` on, which is a multiple of four. `token_of` gives the address of one
+  // of the block's tokens. `layout` is as in `WarpProduct`. The stages are free again when it
+  // returns.
   template <class TokenOf>
   NORMKERN_DEVICE void add_columns(Stages& stages, const Weight& weight, const Weight& layout,
-                                   int64_t row, TokenOf token_of, int count, int column, int end) {
+                                   int64_t row, int own_rows, TokenOf token_of, int count,
+                                   int column, int end) {
     const char* const first_codes = weight.data + row * weight.stride;
     const char* const first_scales = Format::scales_of(weight, row);
     const auto load = [&](Rows& rows, int first_column) {
@@ -51,9 +53,9 @@ struct CodedTile {
       const char* scales =
           Format::kHasScales ? kept(first_scales + Format::scale_offset(layout, own)) : nullptr;
 #pragma unroll
-      for (Coded<Format>& each : rows) {
-        each = {};
-        if (own < end) each.template load<true>(codes, scales, end - own);
+      for (int i = 0; i < kRowsInLane; ++i) {
+        rows[i] = {};
+        if (own < end && i < own_rows) rows[i].template load<true>(codes, scales, end - own);
         codes += layout.stride, scales += Format::to_next_rows_scales(layout);
       }
     };

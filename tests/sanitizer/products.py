@@ -8,7 +8,7 @@ import math
 import torch
 from ops.families.experts.mixtures import GPT_OSS, Routing
 from ops.support.formats import ALL_FORMATS
-from ops.support.shapes import PLANS, PLANS_WITH_GB10
+from ops.support.shapes import PLANS_WITH_GB10
 from ops.support.tensors import FP32
 
 import normkern as nk
@@ -22,7 +22,7 @@ from normkern.ops.linear.weights import DTYPES, packed
 def launch_product(call, device, make_buffer, empty_buffer):
     tensor = functools.partial(_tensor, call, device, make=make_buffer)
     weight = _weight(ALL_FORMATS[call.format], (call.options["weight_rows"], call.width), tensor)
-    impose_limits(weight.data, *PLANS[call.plan])
+    impose_limits(weight.data, *PLANS_WITH_GB10[call.plan])
     rows, dtype = len(weight.data), call.dtypes["input"]
     if call.op == "decode_weight":
         return [operators.decode_weight(*packed(weight), 1, rows - 1, DTYPES[dtype])]

@@ -23,8 +23,16 @@ MANY_ELEMENTS = 8192
 MAX_COLUMN_CHANNELS = 4096
 # Of a product: less than a step, some steps and a part, and several steps for each of its warps.
 PRODUCT_WIDTHS = (32, 416, 4256)
+STAGED_TOKENS = 170
 # The weight's rows end inside a tile, and one multiprocessor counts these as few and as many.
-TOKENS_AND_WEIGHT_ROWS = ((3, 21), (7, 141), (13, 141), (29, 77), (131, 77), (MANY_TOKENS + 1, 141))
+TOKENS_AND_WEIGHT_ROWS = (
+    (3, 21),
+    (7, 141),
+    (13, 141),
+    (29, 77),
+    (STAGED_TOKENS, 77),
+    (MANY_TOKENS + 1, 141),
+)
 # H and I of three experts. The first pair is less than a tile, and the last is no whole vectors.
 EXPERT_WIDTHS = ((32, 32), (288, 160), (1056, 32), (40, 24), (29, 13))
 # Its tokens and their slots: few, more than a tile for an expert, sorted, and several tiles.
@@ -202,6 +210,8 @@ def _product_calls():
         if excess and widths_for(ALL_FORMATS[format], [width + excess]) != [width + excess]:
             continue
         (width,) = widths_for(ALL_FORMATS[format], [width + excess])
+        if tokens == STAGED_TOKENS:  # These plans take the kernel in tiles, whole and in parts.
+            plan = "plan without clusters" if plan == PLAN_NAMES[0] else "GB10's plan"
         rest = ({"weight_rows": rows}, format, tokens, width, offset, plan)
         bias = FP32 if dtype == FP16 else BF16  # The result has its dtype.
         yield Call("quantized_linear", {"input": dtype, "bias": bias}, *rest)

@@ -29,9 +29,9 @@ PATHS = {
     "one tile for many tokens": Path(17, "few-rows plan"),
     "two tiles of rows": Path(8, "many-rows plan"),
     "two tiles of tokens": Path(9, "many-rows plan"),
-    "four tiles of tokens": Path(23, "many-rows plan"),
-    "staged, in parts": Path(41, "few-rows plan"),
-    "staged, whole rows": Path(131, "many-rows plan"),
+    "four tiles of tokens": Path(29, "many-rows plan"),
+    "staged, in parts": Path(170, "GB10's plan"),
+    "staged, whole rows": Path(201, "plan without clusters"),
     "misaligned": Path(9, layout=Layout(1)),
     "matmul": Path(MANY_TOKENS),
 }

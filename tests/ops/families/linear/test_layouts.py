@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import pytest
 import torch
@@ -100,10 +101,15 @@ def test_a_few_tokens_take_one_launch_and_no_copy_of_the_weight(format, cuda):
         assert (allocated_bytes(call), count_launches(call)) == (0, 1), f"{tokens} of {kind}"
 
 
-def test_many_tokens_go_through_pytorchs_matmul(cuda):
-    """Or the tests that are meant for that path would not reach it."""
+def test_many_tokens_go_through_pytorchs_matmul_or_through_tiles(cuda, use_plan, pytestconfig):
+    """Or the tests that are meant for those paths would not reach them."""
     call = functools.partial(nk.quantized_linear, **exact_call((MANY_TOKENS,), FP16, "nvfp4", cuda))
-    assert count_launches(call) >= 3
+    major, _ = torch.cuda.get_device_capability()
+    if major in (9, 10) and not pytestconfig.getoption("--gb10"):
+        assert count_launches(call) >= 3
+    if major >= 8 and "NORMKERN_ARCH" not in os.environ:  # That may ask for sm_75's code.
+        use_plan("GB10's plan")
+        assert count_launches(call) == 1
 
 
 def test_a_chain_of_products_reads_each_result_after_it_is_written(cuda):
