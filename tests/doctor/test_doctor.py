@@ -14,6 +14,15 @@ from normkern._doctor import builds, checks, report, timing
 from normkern._doctor.samples import Sample
 from normkern._jit import BuildError
 from normkern.ops import rmsnorm
+from normkern.ops.linear import joined
+
+# The operators without a public function, and the module in which their checks look them up.
+INTERNAL = {
+    "modulated_norm": checks,
+    "joined_linear": joined,
+    "gated_linear": joined,
+    "write_cache": checks,
+}
 
 
 @pytest.fixture
@@ -69,13 +78,13 @@ def test_the_command_fails_without_a_traceback():
 def test_every_op_has_a_check():
     homes = {name: getattr(value, "__module__", "") for name, value in vars(normkern).items()}
     ops = {name for name in normkern.__all__ if ".ops." in homes.get(name, "")}
-    assert ops == set(checks.CHECKS)
+    assert ops | set(INTERNAL) == set(checks.CHECKS)
 
 
 @pytest.mark.parametrize("name", checks.CHECKS)
 def test_one_wrong_element_fails(name, device, brief, monkeypatch, capsys):
     monkeypatch.setattr(report, "CHECKS", {name: checks.CHECKS[name]})
-    module = sys.modules[getattr(normkern, name).__module__]
+    module = INTERNAL.get(name) or sys.modules[getattr(normkern, name).__module__]
     spoil_first_call(monkeypatch, module, name, flip_one_sign)
     assert not normkern.doctor(device)
     output = capsys.readouterr().out

@@ -1,5 +1,6 @@
 """The calls that a GPU gets, on an imitation of its product, and the trial that guards them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -180,9 +181,9 @@ def test_a_format_is_weight_only_unasked_where_its_product_is_missing(gpu_with_r
 @pytest.mark.parametrize(
     ("product", "finding", "is_healthy"),
     [
-        (imitation.scaled_mm, "works", True),
-        (refusing, "no: PyTorch refuses", True),
-        (with_scales_reversed, "no: PyTorch's product is wrong", False),
+        (imitation.scaled_mm, "torch._scaled_mm(,| with)", True),
+        (refusing, "weight-only; torch._scaled_mm does not take it here\n", True),
+        (with_scales_reversed, "weight-only; PyTorch's product is wrong", False),
     ],
 )
 def test_doctor_fails_only_a_wrong_product(
@@ -190,7 +191,9 @@ def test_doctor_fails_only_a_wrong_product(
 ):
     monkeypatch.setattr(torch, "_scaled_mm", product)
     assert report._try_products(CPU) == is_healthy
-    assert capsys.readouterr().out.count(finding) == len(RECIPES)
+    output = capsys.readouterr().out
+    assert len(re.findall(finding, output)) == len(RECIPES)
+    assert re.search(r"MXFP4\(\) +quantized_linear, weight-only\n", output)
 
 
 def test_doctor_says_which_formats_this_gpu_has(cuda, monkeypatch, capsys):
@@ -198,7 +201,8 @@ def test_doctor_says_which_formats_this_gpu_has(cuda, monkeypatch, capsys):
     assert nk.doctor(cuda)
     output = capsys.readouterr().out
     for format in FORMATS.values():
-        assert (f"{recipe_for(format, False).name:<20}works" in output) == has_product(format)
+        (line,) = re.findall(rf"  {re.escape(recipe_for(format).name)} .*", output)
+        assert ("does not take it here" not in line) == has_product(format)
 
 
 def test_a_format_that_this_gpu_lacks_changes_nothing(cuda):

@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
-from ..ops import activation, experts, groupnorm, layernorm, linear, modulation, rmsnorm, rope
+from ..formats import Format
+from ..ops import activation, groupnorm, layernorm, modulation, rmsnorm, rope
 from ..ops.cache import write_cache
-from ..ops.linear.operators import decode_weight
-from ..ops.linear.weights import DTYPES, packed
 from ..ops.modulation.fused import modulated_norm
 from ..ops.quantize import operators as quantizing
 from ..ops.quantize.elements import encode_e4m3, encode_e4m3fnuz
 from ..quantized import Quantized
+from . import matmuls
 from .compare import require_close, require_identical
-from .samples import Inputs
+from .samples import EVERY_GATE_OPTION, FIELDS, Inputs, formats_for, static_scale
 
 Check = Callable[[Inputs], None]
 
-_STATIC_SCALE = 0.02  # Small enough for the largest values to saturate.
-_LARGEST_BLOCK = 128
 _HEAD_WIDTH = 128
-_FIELDS = ("data", "scale", "block_scale")
-_WEIGHT_ROWS = 40  # More than a tile, and few enough for the CPU.
-_EXPERTS, _SLOTS = 3, 2
-_EVERY_GATE_OPTION: dict[str, Any] = {
-    "gate": "even",
-    "limit": 1.5,
-    "alpha": 1.702,
-    "up_offset": 1.0,
-}
 
 
 def _differentiable(op: Callable[[Inputs], Any]) -> Check:
@@ -67,13 +54,13 @@ def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[...,
 
     def check(inputs: Inputs) -> None:
         rows = plain(inputs).cpu()
-        formats_on_cpu = _formats(rows)
-        for name, format in _formats(inputs.x).items():
+        formats_on_cpu = formats_for(rows)
+        for name, format in formats_for(inputs.x).items():
             actual, expected = (
                 fused(inputs, format),
                 quantizing.quantize(rows, formats_on_cpu[name]),
             )
-            for field in _FIELDS:
+            for field in FIELDS:
                 if (tensor := getattr(expected, field)) is not None:
                     require_identical(f"the {field} of {name}", getattr(actual, field), tensor)
 
@@ -81,7 +68,7 @@ def _producer(fused: Callable[[Inputs, Format], Quantized], plain: Callable[...,
 
 
 def _check_silu_and_mul_quant(inputs: Inputs) -> None:
-    both, scale = torch.cat((inputs.x, inputs.other), -1), _static_scale(inputs.x)
+    both, scale = torch.cat((inputs.x, inputs.other), -1), static_scale(inputs.x)
     scaled = activation.silu_and_mul(both).cpu().float() * scale.cpu().reciprocal()
     encoders = {torch.float8_e4m3fn: encode_e4m3, torch.float8_e4m3fnuz: encode_e4m3fnuz}
     for dtype, encode in encoders.items():
@@ -91,7 +78,7 @@ def _check_silu_and_mul_quant(inputs: Inputs) -> None:
 
 
 def _check_modulated_norm(inputs: Inputs) -> None:
-    """Only `patch` calls this operator. It has the bits of its two steps."""
+    """It has the bits of its two steps."""
     x, weight, bias, scale = inputs.x, inputs.weight, inputs.bias, inputs.other
     expected = modulation.modulate(layernorm.layernorm(x, weight, bias, 1e-6), scale, bias)
     norm = (x, weight, bias, None, None, 1e-6, 0.0, 0, True)
@@ -100,74 +87,12 @@ def _check_modulated_norm(inputs: Inputs) -> None:
 
 
 def _check_write_cache(inputs: Inputs) -> None:
-    """Only `cudagraph` calls this operator, on keys that have just been rotated."""
     key, value = inputs.x[None, :, None], inputs.other[None, :, None]
     caches = key.new_zeros(2, 1, len(inputs.x), 3, key.shape[3])
     expected = caches.cpu().clone()
     expected[0, :, :, 2:], expected[1, :, :, 2:] = key.cpu(), value.cpu()
     write_cache(*caches, key, value, torch.tensor([7], device=key.device), 5)
     require_identical("a cache that was written", caches, expected)
-
-
-def _check_quantized_linear(inputs: Inputs) -> None:
-    """The decoded weight stands for the gradient, whose matmul follows the caller's settings."""
-    x, matrix = inputs.x, inputs.other[:_WEIGHT_ROWS].cpu()
-    codes = quantizing.quantize(x.cpu(), FP8())
-    for name, format in _formats(matrix).items():
-        on_cpu = quantizing.quantize(matrix, format)
-        weight, bias = _moved(on_cpu, x.device), inputs.bias[: len(on_cpu.data)]
-        require_close(
-            f"the product with {name}",
-            linear.quantized_linear(x, weight, bias),
-            linear.quantized_linear(x.cpu(), on_cpu, bias.cpu()),
-        )
-        require_close(
-            f"the product of codes with {name}",
-            linear.quantized_linear(_moved(codes, x.device), weight),
-            linear.quantized_linear(codes, on_cpu),
-        )
-        decoded = decode_weight(*packed(weight), 0, len(weight.data), DTYPES[x.dtype])
-        require_identical(f"decoded {name}", decoded, on_cpu.dequantize(x.dtype))
-
-
-def _check_routed_experts(inputs: Inputs) -> None:
-    """It takes only the first columns, for the CPU's sake, but an odd width stays odd."""
-    x = inputs.x[:, : _LARGEST_BLOCK + inputs.x.shape[1] % _LARGEST_BLOCK]
-    (tokens, width), generator = x.shape, torch.Generator().manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return (values / shape[-1] ** 0.5).to(x.dtype)
-
-    # One index in four names no expert.
-    index = torch.randint(_EXPERTS + 1, (tokens, _SLOTS), generator=generator, device="cpu")
-    routing = index, normal(tokens, _SLOTS)
-    plain = normal(_EXPERTS, 2 * _LARGEST_BLOCK, width), normal(_EXPERTS, width, _LARGEST_BLOCK)
-    biases = {"gate_up_bias": normal(*plain[0].shape[:2]), "down_bias": normal(_EXPERTS, width)}
-    kinds: dict[str, list[Any]] = {
-        "plain weights": list(plain),
-        "transposed weights": [stack.mT.contiguous().mT for stack in plain],
-    }
-    for name, format in _formats(plain[0]).items():
-        format = replace(format, pad_rows_to=1) if isinstance(format, FP8) else format
-        kinds[name] = [quantizing.quantize(stack, format) for stack in plain]
-
-    def run(stacks: list[Any], is_gpt_oss: bool, device: torch.device) -> Tensor:
-        options: dict[str, Any] = {name: bias.to(device) for name, bias in biases.items()}
-        options = options | _EVERY_GATE_OPTION if is_gpt_oss else {}
-        arguments = (_moved(each, device) for each in (x, *routing, *stacks))
-        return experts.routed_experts(*arguments, **options)
-
-    for number, (name, stacks) in enumerate(kinds.items()):
-        actual, expected = (run(stacks, number % 2 == 1, d) for d in (x.device, index.device))
-        require_close(f"the mixture with {name}", actual, expected)
-
-
-def _moved(operand: Any, device: torch.device) -> Any:
-    if isinstance(operand, Tensor):
-        return operand.to(device)
-    parts = {field: getattr(operand, field) for field in _FIELDS}
-    return replace(operand, **{f: t.to(device) for f, t in parts.items() if t is not None})
 
 
 def _on_columns(norm: Callable[[Tensor], Tensor]) -> Check:
@@ -219,31 +144,11 @@ def _interleaved(inputs: Inputs) -> Tensor:
 
 
 def _act_and_mul(inputs: Inputs) -> Tensor:
-    return activation.act_and_mul(_interleaved(inputs), **_EVERY_GATE_OPTION)
+    return activation.act_and_mul(_interleaved(inputs), **EVERY_GATE_OPTION)
 
 
 def _act_and_mul_quant(inputs: Inputs, format: Format) -> Quantized:
-    return activation.act_and_mul_quant(_interleaved(inputs), format, **_EVERY_GATE_OPTION)
-
-
-def _formats(rows: Tensor) -> dict[str, Format]:
-    """The formats that can hold `rows`."""
-    scale = _static_scale(rows)
-    formats: dict[str, Format] = {"static FP8": FP8(scale=scale), "FP8 per row": FP8()}
-    if rows.shape[-1] % _LARGEST_BLOCK == 0:
-        formats |= {
-            "FP8 per 128": FP8(group_size=128, pad_rows_to=4),
-            "FP8 per 64": FP8(group_size=64, power_of_two=True, scale_layout="row"),
-            "NVFP4": NVFP4(),
-            "static, swizzled NVFP4": NVFP4(scale=scale, swizzled=True),
-            "swizzled MXFP8": MXFP8(swizzled=True),
-            "MXFP4": MXFP4(),
-        }
-    return formats
-
-
-def _static_scale(beside: Tensor) -> Tensor:
-    return beside.new_full((1,), _STATIC_SCALE, dtype=torch.float32)
+    return activation.act_and_mul_quant(_interleaved(inputs), format, **EVERY_GATE_OPTION)
 
 
 def _as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -275,11 +180,10 @@ CHECKS: dict[str, Check] = {
     "silu_and_mul": _differentiable(lambda i: activation.silu_and_mul(i.x, i.other)),
     "gelu_and_mul": _differentiable(lambda i: activation.gelu_and_mul(i.x, i.other)),
     "act_and_mul": _differentiable(_act_and_mul),
-    "rope": _in_turn(_differentiable(_rope), _check_write_cache),
+    "rope": _differentiable(_rope),
     "rmsnorm_rope": _differentiable(_rmsnorm_rope),
-    "modulate": _in_turn(
-        _differentiable(lambda i: modulation.modulate(i.x, i.weight, i.bias, rounding="stepwise")),
-        _check_modulated_norm,
+    "modulate": _differentiable(
+        lambda i: modulation.modulate(i.x, i.weight, i.bias, rounding="stepwise")
     ),
     "scaled_add": _differentiable(lambda i: modulation.scaled_add(i.x, i.other, i.weight)),
     "quantize": _producer(lambda i, format: quantizing.quantize(i.x, format), lambda i: i.x),
@@ -299,6 +203,11 @@ CHECKS: dict[str, Check] = {
         _producer(_act_and_mul_quant, _act_and_mul),
     ),
     "silu_and_mul_quant": _check_silu_and_mul_quant,
-    "quantized_linear": _check_quantized_linear,
-    "routed_experts": _check_routed_experts,
+    "quantized_linear": matmuls.check_quantized_linear,
+    "routed_experts": matmuls.check_routed_experts,
+    # Only `patch` and `cudagraph` call these.
+    "modulated_norm": _check_modulated_norm,
+    "joined_linear": matmuls.check_joined_linear,
+    "gated_linear": matmuls.check_gated_linear,
+    "write_cache": _check_write_cache,
 }

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from .._threads import one_thread
-from ..quantization import trial
-from ..quantization.recipes import RECIPES
+from ..quantization import products, trial
+from ..quantization.linear import MOST_ROWS_FOR_OUR_KERNEL
+from ..quantization.recipes import RECIPES, WEIGHT_ONLY_RECIPES, Recipe, recipe_for
 from . import builds, timing
 from .checks import CHECKS, Check
 from .samples import SAMPLES, Inputs
@@ -106,11 +107,27 @@ def _run(name: str, check: Check, samples: list[Inputs]) -> bool:
 
 def _try_products(device: torch.device) -> bool:
     """No GPU has a product for every format, so only a wrong result is a fault."""
-    print("\nquantize_model runs every format weight-only. With quantised inputs:")
-    failures = [trial.attempt(recipe, device, torch.bfloat16) for recipe in RECIPES]
-    for recipe, failure in zip(RECIPES, failures):
-        print(f"  {recipe.name:<20}{f'no: {failure.reason}' if failure else 'works'}", flush=True)
-    return all(failure.is_refusal for failure in failures if failure)
+    print("\nThe matmul that quantize_model gives each format on this GPU")
+    failures = {recipe.name: trial.attempt(recipe, device, torch.bfloat16) for recipe in RECIPES}
+    for recipe in WEIGHT_ONLY_RECIPES:
+        print(f"  {recipe.name:<21}{_describe_matmul(recipe_for(recipe.format), failures)}")
+    return all(failure.is_refusal for failure in failures.values() if failure)
+
+
+def _describe_matmul(default: Recipe, failures: dict[str, trial.Failure | None]) -> str:
+    weight_only = "quantized_linear, weight-only"
+    if default.name not in failures:
+        return weight_only
+    if failure := failures[default.name]:
+        # A refusal's own text is a cuBLAS call, which tells a user nothing.
+        why = "torch._scaled_mm does not take it here" if failure.is_refusal else failure.reason
+        return f"{weight_only}; {why}"
+    if default.weight_only:
+        return f"{weight_only}; torch._scaled_mm with weight_only=False"
+    if default.product is products.with_row_scales:
+        few = f"quantized_linear for up to {MOST_ROWS_FOR_OUR_KERNEL} rows"
+        return f"torch._scaled_mm, with quantised inputs; {few}"
+    return "torch._scaled_mm, with quantised inputs"
 
 
 def _show(label: str, text: str) -> None:

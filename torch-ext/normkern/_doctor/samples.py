@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..formats import FP8, MXFP4, MXFP8, NVFP4, Format
+
+LARGEST_BLOCK = 128
+FIELDS = ("data", "scale", "block_scale")
+EVERY_GATE_OPTION: dict[str, Any] = {"gate": "even", "limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
+_STATIC_SCALE = 0.02  # Small enough for the largest values to saturate.
 
 
 class Sample(NamedTuple):
@@ -54,3 +61,23 @@ class Inputs(NamedTuple):
 
     def on_cpu(self) -> Inputs:
         return Inputs(self.sample, *(tensor.cpu() for tensor in self[1:]))
+
+
+def formats_for(rows: Tensor) -> dict[str, Format]:
+    """The formats that can hold `rows`."""
+    scale = static_scale(rows)
+    formats: dict[str, Format] = {"static FP8": FP8(scale=scale), "FP8 per row": FP8()}
+    if rows.shape[-1] % LARGEST_BLOCK == 0:
+        formats |= {
+            "FP8 per 128": FP8(group_size=128, pad_rows_to=4),
+            "FP8 per 64": FP8(group_size=64, power_of_two=True, scale_layout="row"),
+            "NVFP4": NVFP4(),
+            "static, swizzled NVFP4": NVFP4(scale=scale, swizzled=True),
+            "swizzled MXFP8": MXFP8(swizzled=True),
+            "MXFP4": MXFP4(),
+        }
+    return formats
+
+
+def static_scale(beside: Tensor) -> Tensor:
+    return beside.new_full((1,), _STATIC_SCALE, dtype=torch.float32)
