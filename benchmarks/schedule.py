@@ -14,9 +14,9 @@ from typing import Any
 from benchmarks import measure
 from benchmarks.case import IMPLEMENTATIONS
 from benchmarks.measure import Checked, Job
-from benchmarks.progress import Progress
 from benchmarks.results import Result
 from benchmarks.worker import Worker, WorkerError
+from normkern._progress import Progress
 
 # These compile a kernel for each width, whatever the number of rows.
 COMPILED_BY_WIDTH = ("flashinfer", "quack", "liger", "humming", "gemlite")

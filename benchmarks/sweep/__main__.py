@@ -13,10 +13,10 @@ import torch
 
 from benchmarks import machine
 from benchmarks.case import Case
-from benchmarks.progress import Progress
 from benchmarks.sweep.measure import PooledDraw, copy_microseconds, microseconds
 from benchmarks.sweep.shapes import FAMILIES, SIZES, Family
 from benchmarks.table import align
+from normkern._progress import Progress
 
 BENCHMARKS = Path(__file__).parent.parent
 FILE = "sweep.jsonl"

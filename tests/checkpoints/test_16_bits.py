@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import weakref
 from unittest import mock
 
@@ -107,7 +108,7 @@ def test_the_library_reports_only_tensors_that_nothing_uses(tmp_path):
 
 def test_it_shows_its_progress(tmp_path, capsys):
     load(saved("llama", tmp_path), tmp_path, nk.FP8())
-    assert "Loading quantised layers: 100%" in capsys.readouterr().err
+    assert re.search(r"normkern: loading weights: (\d+)/\1, \d+ s\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])

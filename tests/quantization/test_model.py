@@ -183,7 +183,7 @@ def test_each_weight_is_freed_before_the_next_is_encoded(monkeypatch, capsys):
     finally:
         gc.enable()
     assert alive == [4, 3, 2, 1] and weights[-1]() is None
-    assert capsys.readouterr().err.endswith("\rnormkern: quantised 4 of 4 layers\n")
+    assert "normkern: quantising layers: 4/4" in capsys.readouterr().err
 
 
 def test_peak_memory_is_one_layer_above_the_models(fp8, cuda):

@@ -7,7 +7,6 @@ soon as it is encoded, and that cannot be undone. Every step that can fail there
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import patching
 from .._probe.experts import KnownExperts
+from .._progress import Progress
 from ..formats import Format
 from ..patching.modules import named_modules
 from ..quantization.experts import QuantizedExperts, weights_of
@@ -85,6 +85,8 @@ def _convert(
     scales = siblings.global_scales(modules, new)
     order: list[Any] = [each for each in modules if each in new or each in mixtures]
     size = sum(w.nbytes for each in order for w in each.parameters(False) if not w.is_meta)
+    is_large = size >= _PROGRESS_FROM_BYTES
+    progress = Progress("normkern: quantising layers", len(order), is_shown=is_large)
     matrices = {layer: matrix_of(layer) for layer in new}
     unfinished = {module: _Original(module) for module in modules}
     try:
@@ -97,15 +99,13 @@ def _convert(
             QuantizedExperts.take_over(module, known, recipe)
         patched = finish(model, modules)
         unfinished = {layer: unfinished[layer] for layer in order}
-        for done, layer in enumerate(order, 1):
+        for layer in order:
             if layer in new:
                 layer.hold(new[layer].encode_weight(matrices.pop(layer), scales.get(layer)))
             else:
                 layer.hold(stacks.pop(layer))
             del unfinished[layer]
-            if size >= _PROGRESS_FROM_BYTES:
-                line = f"\rnormkern: quantised {done} of {len(order)} layers"
-                print(line, end="" if unfinished else "\n", file=sys.stderr, flush=True)
+            progress.advance()
     except BaseException:
         while unfinished:
             try:  # noqa: SIM105

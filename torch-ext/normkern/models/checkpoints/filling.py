@@ -8,11 +8,12 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._progress import Progress
 from ...formats import FP8, MXFP4, NVFP4, Format
 from ...quantization import state, trial
 from ...quantization.experts import QuantizedExperts, weights_of
@@ -33,16 +34,19 @@ class Filler:
         self.reader = Reader(self.model, self.experts, withheld.files, withheld.stored, device)
         self.decoded: dict[str, str] = {}
 
-    def fill(self, choice: Choice, show_progress: Callable[..., Iterable[Any]]) -> None:
+    def fill(self, choice: Choice, shows_progress: bool) -> None:
         """`choice` says how to quantise the modules that arrive in 16 bits."""
         waiting = {*choice.recipes, *choice.mixtures}
-        for sources in show_progress(self._batches(), desc="Loading quantised layers"):
+        batches = self._batches()
+        progress = Progress("normkern: loading weights", len(batches), is_shown=shows_progress)
+        for sources in batches:
             waiting -= set(map(self.model.get_submodule, self._receive(sources)))
             owners = {_owner(target) for source in sources for target in source.targets}
             arrived = waiting.intersection(map(self.model.get_submodule, owners))
             parents = {self.model.get_submodule(_owner(owner)) for owner in owners}
             self._quantize(arrived, parents, choice)
             waiting -= arrived
+            progress.advance()
         # The library has loaded these, such as a head that is tied to an embedding.
         self._quantize(waiting, self.model.modules(), choice)
         if self.decoded:

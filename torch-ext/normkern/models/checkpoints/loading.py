@@ -61,8 +61,8 @@ def from_pretrained(
         withheld.put_back()
         model, modules = withheld.model, named_modules(withheld.model)
         choice = choose(modules, format, skip, weight_only, head)
-        show_progress = importlib.import_module(f"{library}.utils.logging").tqdm
-        Filler(withheld, place, weight_only).fill(choice, show_progress)
+        logging = importlib.import_module(f"{library}.utils.logging")
+        Filler(withheld, place, weight_only).fill(choice, logging.is_progress_bar_enabled())
     finish(model, list(modules.values()))
     return (model, info) if wants_info else model
 
