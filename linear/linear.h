@@ -127,4 +127,8 @@ struct PartialSums {
 // Turns the sums for those tokens and rows, as a matmul with such values gives them, into results.
 void finish(const Product&, PartialSums, Range tokens, Range rows, Stream);
 
+// Writes a weight's codes and its block scales, which are not swizzled, densely.
+void search_nvfp4(const Tokens& rows, const float* global_scale, char* codes, char* block_scales,
+                  Stream);
+
 }  // namespace normkern

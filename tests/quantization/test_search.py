@@ -37,7 +37,8 @@ def test_no_scale_of_all_would_do_much_better(draw):
 def test_the_size_of_a_piece_changes_no_bit(monkeypatch):
     stock = linear()
     whole = nk.QuantizedLinear(stock, nk.NVFP4()).state_dict()
-    monkeypatch.setattr(search, "_CPU_PIECE", 5 * IN)
+    for module in ("quantization.search", "ops.linear.search"):
+        monkeypatch.setattr(f"normkern.{module}._PIECE", 5 * IN)
     assert_same_state(nk.QuantizedLinear(stock, nk.NVFP4()).state_dict(), whole)
 
 
@@ -53,6 +54,17 @@ def test_a_gpu_finds_the_same_bits_without_being_waited_for(size, cuda):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_state(layer.state_dict(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_gpu_agrees_on_ties_zeros_and_values_that_are_not_finite(dtype, cuda):
+    """Its rows lie across memory, as a Conv1D's do."""
+    weight = (torch.randint(-24, 25, (IN, 301)) / 4).to(dtype).t()
+    weight[1], weight[2], weight[3] = 0.0, -0.0, weight[3] * 2**-12
+    weight[4, 3], weight[5, 17], weight[6, 40] = torch.nan, torch.inf, -torch.inf
+    for scale in (torch.ones(1), search.global_scale(weight), torch.full((1,), 1e-4)):
+        found = search.encode(weight.to(cuda), scale.to(cuda))
+        assert all(map(torch.equal, (part.cpu() for part in found), search.encode(weight, scale)))
 
 
 @pytest.mark.parametrize("skip_at_first", [(), ("*.k_proj", "*.up_proj")])

@@ -15,7 +15,7 @@ import normkern as nk
 from normkern._codes.encoding import Encoding
 from normkern._dispatch.limits import impose_limits
 from normkern.ops.activation.options import Gating
-from normkern.ops.linear import joined, operators
+from normkern.ops.linear import joined, operators, search
 from normkern.ops.linear.weights import DTYPES, packed
 
 
@@ -30,6 +30,8 @@ def launch_product(call, device, make_buffer, empty_buffer):
     if dtype == torch.float8_e4m3fn:
         input = nk.Quantized(nk.FP8(), input, tensor((call.rows, 1), FP32))
     bias = tensor((rows,), call.dtypes["bias"])
+    if call.op == "search_nvfp4":
+        return list(search.search_nvfp4(input, tensor((1,), FP32)))
     if call.op != "quantized_linear":
         return _launch_layers(call.op, input, weight, bias)
     out = tensor((call.rows, rows), bias.dtype, make=empty_buffer)

@@ -43,6 +43,7 @@ FAMILY_BY_WORD = (
     ("experts", "experts"),
     ("linear", "linear"),
     ("decode_weight", "linear"),
+    ("search", "linear"),
     ("cache", "cache"),
     ("rope", "rope"),
     ("groupnorm", "groupnorm"),
@@ -221,6 +222,8 @@ def _product_calls():
                 yield Call("gated_linear", {"input": dtype, "bias": bias}, *rest)
         if tokens == 3 and dtype in DTYPES.values():
             yield Call("decode_weight", {"input": dtype}, *rest)
+            if format == "nvfp4":
+                yield Call("search_nvfp4", {"input": dtype}, *rest)
 
 
 def _expert_calls():

@@ -255,6 +255,26 @@ Tensor decode_weight(NORMKERN_WEIGHT, int64_t first, int64_t count, int64_t dtyp
   return result;
 }
 
+std::tuple<Tensor, Tensor> search_scales(Tensor input, Tensor global_scale) {
+  constexpr int kBlock = 16;
+  const OptionalTensor no_scale;
+  TokenInputs rows(input, no_scale, 0);
+  const View &weight = rows.input, scale("scale", global_scale);
+  if (weight.width % kBlock != 0) refuse(weight.name, "must have whole blocks of 16");
+  check_floats(scale, weight, 1);
+  const Tensor codes =
+      weight.new_tensor(weight.shape_with(weight.width / 2), aoti_torch_dtype_uint8());
+  const Tensor block_scales =
+      weight.new_tensor(weight.shape_with(weight.width / kBlock), aoti_torch_dtype_uint8());
+  Product product;
+  rows.run(product, [&](const Tensor&, Stream stream) {
+    search_nvfp4(product.tokens, reinterpret_cast<const float*>(scale.data),
+                 static_cast<char*>(codes.data_ptr()), static_cast<char*>(block_scales.data_ptr()),
+                 stream);
+  });
+  return {codes, block_scales};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
@@ -262,6 +282,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   implement<&linear_out>(library, "quantized_linear_out");
   implement<&joined_linear>(library, "joined_linear");
   implement<&gated_linear>(library, "gated_linear");
+  implement<&search_scales>(library, "search_nvfp4");
   implement<&decode_weight>(library, "decode_weight");
 }
 
