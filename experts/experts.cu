@@ -90,8 +90,8 @@ bool suits_grouped_mm(const Projection& projection, Stream stream) {
   const bool is_apart = stack.column_stride == 2 ? weight.stride >= 2 * weight.width
                                                  : stack.column_stride >= 2 * weight.rows;
   return stack.is_plain && projection.dtype() == DType::kBFloat16 && is_apart &&
-         projection.routing.experts <= kMostGroups && device_limits(stream.device).data_centre &&
-         suits_sorting(projection, stream);
+         stack.expert_stride > 0 && projection.routing.experts <= kMostGroups &&
+         device_limits(stream.device).data_centre && suits_sorting(projection, stream);
 }
 
 void project(const Projection& projection, Stream stream) {

@@ -27,11 +27,11 @@ def launch_product(call, device, make_buffer, empty_buffer):
     if call.op == "decode_weight":
         return [operators.decode_weight(*packed(weight), 1, rows - 1, DTYPES[dtype])]
     input = tensor((call.rows, call.width), dtype)
+    if call.op == "search_nvfp4":
+        return list(search.search_nvfp4(input, tensor((1,), FP32)))
     if dtype == torch.float8_e4m3fn:
         input = nk.Quantized(nk.FP8(), input, tensor((call.rows, 1), FP32))
     bias = tensor((rows,), call.dtypes["bias"])
-    if call.op == "search_nvfp4":
-        return list(search.search_nvfp4(input, tensor((1,), FP32)))
     if call.op != "quantized_linear":
         return _launch_layers(call.op, input, weight, bias)
     out = tensor((call.rows, rows), bias.dtype, make=empty_buffer)

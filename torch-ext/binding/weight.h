@@ -132,7 +132,7 @@ inline void WeightInputs::bind_scale() {
   check_shape(scale, shape);
   if (data.rank == 3) scale_matrix_stride = scale.strides[0];
   weight.scale_row_stride = is_for_matrices ? 0 : scale.strides[data.rank - 2];
-  weight.scale_group_stride = scale.strides[data.rank - 1];
+  weight.scale_group_stride = scale.width > 1 ? scale.strides[data.rank - 1] : 0;
 }
 
 inline void WeightInputs::bind_block_scale() {

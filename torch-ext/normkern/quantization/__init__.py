@@ -7,7 +7,7 @@ recipes    what differs between the formats
 weight     a layer's codes and scales
 stacks     those of stacked experts
 moving     moves them, and keeps them from being cast
-search     the NVFP4 block scales with the least error
+search     an NVFP4 weight's global scale, and its encoding
 overflow   makes an infinity show in a result
 products   the calls of PyTorch's scaled matrix product
 trial      tries a product on the user's GPU before it is trusted
