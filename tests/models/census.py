@@ -45,8 +45,8 @@ def norm_classes(package):
             module = importlib.import_module(
                 ".".join(path.relative_to(root.parent).with_suffix("").parts)
             )
-        except (ImportError, RuntimeError):
-            continue  # It needs a package that is not installed.
+        except (ImportError, RuntimeError, AttributeError):
+            continue  # It needs a package that is missing, or something that torch has removed.
         classes = (getattr(module, name) for name in names)
         yield from (cls for cls in classes if issubclass(cls, torch.nn.Module))
 
