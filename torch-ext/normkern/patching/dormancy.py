@@ -13,6 +13,7 @@ import copy
 import math
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -35,9 +36,9 @@ class Peers:
 
     def wake_all(self) -> None:
         self.wakes_at = math.inf
-        for module in list(self.dormant.values()):
-            wake(module)
-        self.dormant.clear()
+        with suppress(KeyError):  # No iterator, as another thread may add a module meanwhile.
+            while True:
+                wake(self.dormant.popitem()[1])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Peers:
         return Peers()
@@ -79,8 +80,8 @@ class Watch:
         ):
             self._has_been_dormant = True
             peers.wakes_at = min(peers.wakes_at, peers.share / share)
-            peers.dormant[id(module)] = module
             _rename(state, "forward", DORMANT)
+            peers.dormant[id(module)] = module
         return share >= 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Watch:
