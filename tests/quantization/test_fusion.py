@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import io
 import weakref
 from contextlib import ExitStack, nullcontext
 
@@ -192,6 +194,16 @@ class LazyInAFunction(Twice):
         return self.first(x) + self.second(self.between(x))
 
 
+class SwitchingBack(Twice):
+    def forward(self, x):
+        y = self.first(x)
+        self.option = True
+        if self.option:
+            x.data.neg_()
+        self.option = None
+        return y + self.second(x)
+
+
 class Negator:
     def __radd__(self, x):
         return x.data.neg_()
@@ -220,7 +232,7 @@ def twins_with(reader, block, format, device):
     ("reader", "block"),
     [(each, Block) for each in (Aliasing, Comprehending, Returning, Decorated)]
     + [(each, Block) for each in (Shifted, WithOut, WithAnOperator)]
-    + [(each, Block) for each in (Lazy, LazyInAMethod, LazyInAFunction)]
+    + [(each, Block) for each in (Lazy, LazyInAMethod, LazyInAFunction, SwitchingBack)]
     + [(Twice, WritingBlock)],
 )
 def test_a_forward_may_write_through_data(reader, block, fp8, device):
@@ -355,3 +367,40 @@ def test_a_diffusion_block(fp8, device):
         result = zoo.run_ltx_video(fused)
     assert seen.counts["rmsnorm_quant"] > 0
     assert torch.equal(result, zoo.run_ltx_video(unfused))
+
+
+class WithAnExtraLoss(Twice):
+    def __init__(self):
+        super().__init__()
+        self.between = nn.Conv1d(5, 5, 1)  # It saves the rows for its gradient.
+
+    def forward(self, x):
+        self.extra_loss = self.between(x).sum()
+        return self.first(x) + self.second(x)
+
+
+@torch.enable_grad()
+def test_rows_that_a_graph_has_saved_do_not_keep_their_model_alive(fp8, device):
+    fused, _ = twins_with(WithAnExtraLoss, Block, fp8, device)
+    with Launches() as seen:
+        result = fused(uneven(1, 5, IN, device=device))
+    assert seen.counts["quantize"] == len(fused)
+    block = weakref.ref(fused[0])
+    del fused
+    gc.collect()
+    assert block() is None and result.requires_grad
+
+
+@torch.enable_grad()
+def test_saved_rows_can_go_to_a_file(fp8, device):
+    def pack(tensor):
+        torch.save(tensor, file := io.BytesIO())
+        return file.getvalue()
+
+    x, gradients = uneven(1, 5, IN, device=device), []
+    for model in twins_with(WithAnExtraLoss, Block, fp8, device):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda b: torch.load(io.BytesIO(b))):
+            model(x)
+        reader = model[0].reader
+        gradients += torch.autograd.grad(reader.extra_loss, reader.between.weight)
+    assert torch.equal(*gradients)

@@ -8,6 +8,7 @@ PyTorch's private names: the current stream's handle, in a tenth of the time of 
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any, Callable, Optional
 
 import torch
@@ -27,18 +28,27 @@ _NONE: Any = None, None
 _internals: Any = torch._C
 
 
+class _Offer(tuple[Any, ...]):
+    """A copy offers nothing. Autograd may save the rows, and a hook may write them to a file."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # `torch.load` builds this with `weights_only` too.
+
+
 def offer(rows: Tensor, bits: int, codes: Codes | None, holds: Callable[[], Any]) -> None:
     """`bits` is the format's encoding. Without `codes`, the first reader makes them.
 
     The offer lapses once `holds` finds that other code may have reached the rows.
     """
     stream = rows.is_cuda and _internals._cuda_getCurrentRawStream(rows.get_device())
-    rows.__dict__[_OFFER] = {(bits, stream): codes}, holds
+    rows.__dict__[_OFFER] = _Offer(({(bits, stream): codes}, holds))
 
 
 def codes_of(rows: Tensor, bits: int, divisor: float) -> Codes:
     is_traced = is_dynamo_compiling()
-    offered, holds = _NONE if is_traced else rows.__dict__.get(_OFFER, _NONE)
+    offered, holds = _NONE if is_traced else rows.__dict__.get(_OFFER) or _NONE
     if offered is None or not holds():
         data, scale, block_scale = encode(rows, None, bits, divisor)
         return data, scale, block_scale, rows.dtype, None if is_traced else []

@@ -13,6 +13,7 @@ import builtins
 import functools
 import inspect
 import operator
+import weakref
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
@@ -58,7 +59,9 @@ class Offer:
         if guard is None:
             guard = self._guards[id(owner)] = _Proof().guard(owner, *self._start)
         if guard(owner):
-            sharing.offer(rows, bits, codes, functools.partial(guard, owner))
+            # Autograd may save the rows, and they must not keep the model alive.
+            reference: Any = weakref.ref(owner)
+            sharing.offer(rows, bits, codes, lambda: guard(reference()))
         return rows
 
 
@@ -81,6 +84,7 @@ class _Proof:
         self._tests: dict[str, None] = {}
         self._attributes: dict[tuple[str, str], _Known | None] = {}
         self._depth = 0
+        self.assigned: set[str] = set()  # The attributes that the followed functions set.
 
     def guard(
         self,
@@ -95,6 +99,10 @@ class _Proof:
         try:
             if _Body(self, function, tree, variables, result).returns_rows():
                 raise _EscapeError
+            # A call could change such an attribute and change it back, between two of the tests.
+            for (_, name), known in self._attributes.items():
+                if name in self.assigned and known and known.tests[-1] in self._tests:
+                    raise _EscapeError
         except (_EscapeError, Skip):
             self._tests = {"False": None}
         return self.names.function("only_reads", ["owner"], all_of(list(self._tests), "True"))
@@ -212,6 +220,8 @@ class _Body:
 
     def returns_rows(self) -> bool:
         _refuse_rows(*map(self._variables.get, self._captured))
+        attributes = (node for node in ast.walk(self._tree) if isinstance(node, ast.Attribute))
+        self._proof.assigned |= {node.attr for node in attributes if type(node.ctx) is not ast.Load}
         self._block(self._tree.body)
         return self._returns_rows
 
