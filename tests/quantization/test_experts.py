@@ -171,6 +171,19 @@ def test_a_saved_model_loads_into_an_empty_one(name, loader, device, tmp_path):
     assert torch.equal(tiny.run(other.to(device))[0], tiny.run(model)[0])
 
 
+@pytest.mark.parametrize("offload_state_dict", [False, True])
+def test_accelerates_dtype_is_not_that_of_the_scales(format, offload_state_dict, tmp_path):
+    module, file = quantized(format, dtype=BF16)[0], str(tmp_path / "model.safetensors")
+    save_file(module.state_dict(), file, metadata={"format": "pt"})
+    other = quantized(format, dtype=BF16 if offload_state_dict else F32)[0].to("meta")
+    options = {"dtype": BF16, "offload_state_dict": offload_state_dict}
+    load_checkpoint_in_model(other, file, device_map={"": "cpu"}, **options)
+    assert_same_state(other.state_dict(), module.state_dict())
+    inputs = routed(dtype=BF16)
+    assert other.down_proj.dtype == BF16 and torch.equal(other(*inputs), module(*inputs))
+    assert type(other._buffers) is dict
+
+
 def test_a_state_dict_of_another_format_is_refused(format):
     module, twin = quantized(format)
     before = copy.deepcopy(module.state_dict())

@@ -45,6 +45,17 @@ def test_accelerate_loads_a_checkpoint(kind, has_map, is_empty, device, tmp_path
     assert type(other.model.layers[0].mlp.up_proj._buffers) is dict
 
 
+@pytest.mark.parametrize("offload_state_dict", [False, True])
+def test_accelerates_dtype_is_not_that_of_codes_and_scales(kind, offload_state_dict, tmp_path):
+    layer, file = kind.layer(linear(torch.float16)), str(tmp_path / "model.safetensors")
+    save_file(layer.state_dict(), file, metadata={"format": "pt"})
+    other = kind.layer(linear(torch.float16 if offload_state_dict else torch.float32))
+    options = {"dtype": torch.float16, "offload_state_dict": offload_state_dict}
+    load_checkpoint_in_model(other, file, device_map={"": "cpu"}, **options)
+    assert_same_state(other.state_dict(), layer.state_dict())
+    assert other.weight.dtype == torch.float16
+
+
 def test_accelerate_cannot_put_16_bit_weights_in_place_of_codes(kind, tmp_path):
     file = str(tmp_path / "model.safetensors")
     save_file(linear().state_dict(), file, metadata={"format": "pt"})

@@ -6,11 +6,13 @@ PyTorch's private names: as a subclass of `nn.Module`, it uses and overrides tho
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from types import MethodType
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._dispatch.checks import FLOATS
 from .._dispatch.private import is_any_autocast_enabled
@@ -29,6 +31,7 @@ from .weight import Weight
 PROJECTIONS = ("gate_up", "down")
 # The buffers of each, which are also its entries in a state dict. Users store these names.
 _BUFFERS = {name: [f"{name}_{field}" for field in Weight._fields] for name in PROJECTIONS}
+_ENTRIES = {entry for entries in _BUFFERS.values() for entry in entries}
 
 
 class QuantizedExperts(nn.Module):
@@ -157,9 +160,19 @@ class QuantizedExperts(nn.Module):
         else:
             self.hold({projection: values})
 
+    def _receive(self, name: str, old: Tensor, entry: Tensor, dtype: torch.dtype | None) -> None:
+        if mismatch := state.mismatch({name: entry}, {name: old}):
+            raise ValueError(state.refusal("it", self.recipe, mismatch))
+        if name.endswith("_codes") and dtype is not None:
+            self.dtype = dtype
+        self._buffers[name] = entry.to(old.dtype).contiguous()
+
     def __getattr__(self, name: str) -> Any:
         if (projection := self._projection_called(name)) is None:
-            return super().__getattr__(name)
+            found: Any = super().__getattr__(name)
+            if name in _ENTRIES and not is_compiling() and loaders.is_read_by_accelerate():
+                loaders.catch_next_write(self, name, found, partial(self._receive, name, found))
+            return found
         source, shape = self._source(projection), self.shapes[projection]
         outline = self._as_given(torch.empty(shape, dtype=self.dtype, device="meta"))
         return DecodedStack.read(self, name, source, outline)

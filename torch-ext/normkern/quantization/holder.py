@@ -83,12 +83,9 @@ class WeightHolder(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        source = self._source()
         if not is_compiling() and loaders.is_read_by_accelerate():
-            codes = self._entry_for_accelerate("weight")
-            # It casts what it loads to this dtype, and would make FP8 codes of 16-bit weights.
-            if codes.dtype == torch.uint8:
-                return codes
+            return self._entry_for_accelerate("weight")
+        source = self._source()
         outline = torch.empty(source.shape, dtype=self.dtype, device="meta")
         return DecodedWeight.read(self, "weight", source, outline)
 
@@ -169,13 +166,15 @@ class WeightHolder(nn.Linear):
 
     def _entry_for_accelerate(self, name: str) -> Tensor:
         entry = self._entry(name)
-        loaders.catch_next_write(self, name, partial(self._receive, name, entry))
+        loaders.catch_next_write(self, name, entry, partial(self._receive, name, entry))
         return entry
 
-    def _receive(self, name: str, old: Tensor, entry: Tensor) -> None:
+    def _receive(self, name: str, old: Tensor, entry: Tensor, dtype: torch.dtype | None) -> None:
         entry = state.without_cast(entry, old.dtype)
         if mismatch := state.mismatch({name: entry}, {name: old}):
             raise ValueError(state.refusal("weight", self.recipe, mismatch))
+        if name == "weight" and dtype is not None:
+            self.dtype = dtype
         self._load({name: entry}, assign=True)
 
     def _load(self, entries: dict[str, Tensor], assign: bool) -> None:

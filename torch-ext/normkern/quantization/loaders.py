@@ -7,27 +7,42 @@ from __future__ import annotations
 
 import sys
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor, nn
 
 from .._dispatch.checks import FLOATS
 
+_SETTER = "set_module_tensor_to_device"  # accelerate's. It reads an entry, and then writes it.
+
+# It takes the entry, and the dtype that the model is to have if the caller has named one.
+Receiver = Callable[[Tensor, Optional[torch.dtype]], None]
+
 
 def is_read_by_accelerate() -> bool:
     """Of the property that calls this: whether accelerate is about to set that entry."""
-    return sys._getframe(2).f_code.co_name == "set_module_tensor_to_device"
+    return sys._getframe(2).f_code.co_name == _SETTER
 
 
-def catch_next_write(layer: nn.Module, name: str, receive: Callable[[Tensor], None]) -> None:
-    """`layer._buffers[name] = entry` then calls `receive`, which lays the entry out."""
+def catch_next_write(layer: nn.Module, name: str, old: Tensor, receive: Receiver) -> None:
+    """accelerate's `layer._buffers[name] = entry` then calls `receive`.
+
+    That gets the entry as it was before accelerate's cast, which would round an fp32 scale.
+    """
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name != _SETTER:
+        frame = frame.f_back
+    given, dtype = frame.f_locals.get("value"), frame.f_locals.get("dtype")
+    if not isinstance(given, Tensor):  # The entry only moves.
+        given, dtype = old, None
 
     class Buffers(dict[str, Any]):
         def __setitem__(self, key: str, value: Any) -> None:
             layer._buffers = dict(self)
-            if key == name:
-                receive(value)
+            # If accelerate has raised an error meanwhile, this is somebody else's write.
+            if key == name and sys._getframe(1).f_code.co_name == _SETTER:
+                receive(given.to(value.device), dtype if dtype in FLOATS else None)
             else:
                 layer._buffers[key] = value
 
