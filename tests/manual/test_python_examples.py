@@ -49,6 +49,7 @@ def names_for(code, device):
         names["scale"] = torch.ones(1, device=device)
     if "model" in code:
         names["model"] = zoo.qwen3().to(device)
+        names["input_ids"] = torch.tensor([[1, 2, 3]], device=device)
     modules = {"nk": nk, "torch": torch, "transformers": transformers}
     return {**names, **modules, "get_kernel": kernels.get_kernel, "format": nk.FP8(), "eps": 1e-6}
 

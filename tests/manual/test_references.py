@@ -49,3 +49,8 @@ def test_links(page):
         if anchor:
             heading = anchor.replace("-", "[- ]")
             assert re.search(rf"^#+ {heading}$", target.read_text(), re.M | re.I), anchor
+
+
+def test_the_card_has_the_readmes_table_of_speeds():
+    readme, card = (re.findall(r"^\|.*×.*", text_of(page), re.M) for page in PAGES[:2])
+    assert readme and card == readme
