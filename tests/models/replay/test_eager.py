@@ -1,8 +1,11 @@
 """What cannot be replayed runs eagerly, with the same result and a reason in the report."""
 
+import contextvars
 import itertools
 import random
+import types
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -64,6 +67,63 @@ class CounterInABuffer(Scaled):
 
     def factor(self, x):
         return self.calls.add_(1)
+
+
+class CounterWithoutAVersion(CounterInABuffer):
+    def factor(self, x):
+        return self.calls.data.add_(1)
+
+
+class CounterInAnArray(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.calls = np.zeros(1)
+
+    def factor(self, x):
+        self.calls += 1
+        return float(self.calls[0])
+
+
+class Slots:
+    __slots__ = ("calls",)
+
+
+class Tally(list):
+    pass
+
+
+class CounterInAnObject(Scaled):
+    def __init__(self, cls):
+        super().__init__()
+        self.holder = cls()
+        self.holder.calls = 0
+
+    def factor(self, x):
+        self.holder.calls += 1
+        return self.holder.calls
+
+
+settings = types.ModuleType("settings")
+
+
+class CounterInAPythonModule(Scaled):
+    def __init__(self):
+        super().__init__()
+        settings.calls = 0
+
+    def factor(self, x):
+        settings.calls += 1
+        return settings.calls
+
+
+class CounterInAContext(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.calls = contextvars.ContextVar("calls", default=0)
+
+    def factor(self, x):
+        self.calls.set(self.calls.get() + 1)
+        return self.calls.get()
 
 
 class History(Scaled):
@@ -163,6 +223,12 @@ class FromAList(Scaled):
         (Counter, "keeps Python state in model.model.layers.1.mlp.act_fn.calls"),
         (CounterOnTheHost, "act_fn.calls"),
         (CounterInABuffer, "act_fn.calls"),
+        (CounterWithoutAVersion, "act_fn.calls"),
+        (CounterInAnArray, "act_fn.calls"),
+        (lambda: CounterInAnObject(Slots), "act_fn.holder.calls"),
+        (lambda: CounterInAnObject(Tally), "act_fn.holder.calls"),
+        (CounterInAPythonModule, "settings.calls"),
+        (CounterInAContext, "act_fn.calls"),
         (History, "act_fn.seen.inputs"),
         (CounterInTheClass, "CounterInTheClass.calls"),
         (GlobalCounter, "keeps Python state in CALLS"),
@@ -326,6 +392,7 @@ CHANGES = {
     "a weight's memory": lambda model: setattr(
         model.lm_head.weight, "data", model.lm_head.weight.flip(0)
     ),
+    "a class": lambda model: setattr(model.model.norm, "__class__", nn.Tanh),
     "a hook": lambda model: model.model.norm.register_forward_hook(lambda module, args, y: -y),
 }
 
@@ -346,6 +413,23 @@ def test_a_change_in_the_middle_of_a_call(change, device):
     report = nk.cudagraph(model)
     assert_same(call(model), call(tiny("Qwen3NextForCausalLM", device)))
     assert 4 <= report.replayed < NEW_TOKENS - 2
+
+
+def test_a_class_that_gets_another_forward_in_the_middle_of_a_call(device):
+    def call(model):
+        with pytest.MonkeyPatch.context() as patcher:
+
+            def processor(ids, scores):
+                if ids.shape[1] == 12:
+                    patcher.setattr(type(model.model.norm), "forward", nn.Tanh.forward)
+                return scores
+
+            return generate(model, logits_processor=[processor])
+
+    model = tiny("Qwen3ForCausalLM", device)
+    expected, report = call(model), nk.cudagraph(model)
+    assert_same(call(model), expected)
+    assert report.replayed == NEW_TOKENS - 3
 
 
 def test_a_cache_that_is_changed_in_the_middle_of_a_call(device):

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 import normkern as nk
+from normkern.patching import payoff
+from normkern.patching.dormancy import DORMANT
 
 from .. import zoo
 from ..tiny import language
@@ -54,6 +56,22 @@ def test_patched_models(name, device):
     model = tiny(name, device)
     nk.patch(model)
     check(model)
+
+
+def test_modules_that_go_dormant_after_the_prompt(device, monkeypatch):
+    index = torch.empty(0, device=device).get_device()
+    monkeypatch.setitem(payoff.LARGE_BYTES, index, 2**13)
+    stock = tiny("GPT2LMHeadModel", device)
+    model = copy.deepcopy(stock)
+    nk.patch(model)
+    report, dormant = nk.cudagraph(model), []
+    for lengths in ((3,), (40, 3), (3,)):
+        inputs = prompt(model, lengths)
+        assert_same(generate(model, inputs), generate(stock, inputs))
+        assert report.reason is None
+        dormant += [each for each in model.modules() if DORMANT in vars(each)]
+    assert dormant
+    assert report.replayed >= 3 * (REPLAYS - 1)
 
 
 @pytest.mark.parametrize("name", KINDS)

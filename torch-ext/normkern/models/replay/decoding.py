@@ -89,7 +89,8 @@ class Decoding:
             changed = next(n for n in names if signature.get(n, ...) != self._signature.get(n, ...))
             return self._start_again(arguments, f"the step's {changed} keeps changing")
         if self._step is None or not self._step.cache.has_room():
-            if change := self._snapshot.change():
+            # The checks of a capture repeat a step, and could not take its writes back.
+            if change := self._snapshot.change() or self._snapshot.hidden_write():
                 return self._start_again(arguments, f"the step keeps Python state in {change}")
             self._close_step()
             with _errors_as_obstacles("the capture"):

@@ -6,10 +6,13 @@ PyTorch's private names: a tensor's version counter, and the tables of an `nn.Mo
 from __future__ import annotations
 
 import dis
+import inspect
 import logging
 import sys
+from array import array
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from copy import copy
 from functools import lru_cache, partial
 from itertools import chain
@@ -33,7 +36,7 @@ _tables_of = itemgetter("_parameters", "_buffers", "_modules", *HOOKS)
 _second, _version_of = itemgetter(1), attrgetter("_version")
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 # A model may hold a tokenizer, or a trainer. These bound the cost of each comparison.
-_MOST_ITEMS, _MOST_DEPTH = 4096, 6
+_MOST_ITEMS, _MOST_BYTES, _MOST_DEPTH = 4096, 2**18, 6
 
 
 class _Anything:
@@ -57,6 +60,7 @@ class Snapshot:
         self._copies: list[Any] = []
         self._tensors: list[tuple[str, Tensor]] = []
         self._versioned: list[tuple[str, Tensor]] = []
+        self._modules: list[tuple[str, nn.Module]] = []
         self._readers: list[tuple[str, Callable[[], Any]]] = []
         self._scalars: list[Any] = []
         # These keep objects alive, so that no other gets the same id or the same memory.
@@ -65,6 +69,8 @@ class Snapshot:
         self._visit("the hooks of all modules", GLOBAL_HOOKS, 0)
         self._visit(name, root, 0)
         self._readings = self._read()
+        small = (each for each in self._tensors if self.has_foreign_code and _is_small(each[1]))
+        self._values = [(name, tensor, _bits(tensor).clone()) for name, tensor in small]
 
     @property
     def outline(self) -> int:
@@ -74,7 +80,7 @@ class Snapshot:
     def change(self) -> str | None:
         """The name of something that has changed. It runs at every step, so its loops are C's."""
         if (readings := self._read()) != self._readings:
-            named = chain(self._tensors, self._versioned, self._readers)
+            named = chain(self._tensors, self._versioned, self._modules, self._readers)
             return next(n for (n, _), a, b in zip(named, readings, self._readings) if a != b)
         if _are_equal(self._containers, self._copies):
             return None
@@ -85,10 +91,16 @@ class Snapshot:
                 return _joined(name, next(changed, ""))
         return "something that another thread uses"
 
+    def hidden_write(self) -> str | None:
+        """One through `.data`, or in inference mode, leaves no version. This waits for the GPU."""
+        changed = (name for name, now, then in self._values if not torch.equal(_bits(now), then))
+        return next(changed, None)
+
     def _read(self) -> list[Any]:
         return [
             *map(Tensor.data_ptr, map(_second, self._tensors)),
             *map(_version_of, map(_second, self._versioned)),
+            *map(type, map(_second, self._modules)),
             *(read() for _, read in self._readers),
         ]
 
@@ -107,6 +119,13 @@ class Snapshot:
             return
         elif isinstance(item, (dict, list, tuple, set, deque)):
             self._visit_container(name, item, depth)
+            if _is_foreign(type(item)):
+                self._visit_object(name, item, depth)
+        elif isinstance(item, (bytearray, array)) or type(item).__name__ == "ndarray":
+            if memoryview(item).nbytes <= _MOST_BYTES:
+                self._readers.append((name, lambda: memoryview(item).tobytes()))
+        elif isinstance(item, ContextVar):
+            self._watch(name, partial(item.get, None), depth)
         elif isinstance(item, FunctionType):
             self._visit_function(name, item, depth)
         elif isinstance(item, (MethodType, BuiltinMethodType)):
@@ -122,9 +141,22 @@ class Snapshot:
                 self._visit_container(cls.__name__, vars(cls), depth)
         elif isinstance(item, (Iterator, Random)) or hasattr(type(item), "bit_generator"):
             raise Obstacle(f"{name} is a {type(item).__name__}, whose state cannot be watched")
-        elif isinstance(getattr(item, "__dict__", None), dict):
+        else:
+            self._visit_object(name, item, depth)
+
+    def _watch(self, name: str, read: Callable[[], Any], depth: int) -> None:
+        """For a variable that lies in no container of ours."""
+        self._readers.append((name, lambda: id(read())))
+        self._visit(name, read(), depth + 1)
+
+    def _visit_object(self, name: str, item: Any, depth: int) -> None:
+        if isinstance(getattr(item, "__dict__", None), dict):
             self._visit(name, vars(item), depth)
-            self._visit(name, type(item), depth)
+        self._visit(name, type(item), depth)
+        for cls in filter(_is_foreign, type(item).__mro__):
+            for key, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+                if inspect.ismemberdescriptor(member):
+                    self._watch(f"{name}.{key}", partial(getattr, item, key, None), depth)
 
     def _visit_module(self, name: str, module: nn.Module) -> None:
         """There are hundreds, and this runs in every call, so it takes the usual cases itself."""
@@ -133,12 +165,13 @@ class Snapshot:
         copies = list(map(dict, tables))
         if MARK in state:  # `patch` counts the references to it.
             copies[0][MARK] = _ANYTHING
+        self._modules.append((name, module))
         self._names += [name] * len(tables)
         self._containers += tables
         self._copies += copies
         if id(cls) not in self._seen:
             self._visit(name, cls, 0)
-            self._visit(f"{name}.forward", cls.forward, 0)
+            self._watch(f"{name}.forward", partial(_forward_of, cls), 0)
         # The notes that `patch` keeps in a module change no result.
         keys = [key for key in state.keys() - _BOOKKEEPING if not key.startswith("_normkern_")]
         members = (table.items() for table in copies[1:4] if table)
@@ -190,8 +223,10 @@ class Snapshot:
             },
         }
         for key, read in variables.items():
-            self._readers.append((key, partial(_id_of, read)))
-            self._visit(key, read(), depth + 1)
+            self._watch(key, read, depth)
+            if isinstance(module := read(), ModuleType) and _is_foreign(module):
+                for member in vars(module).keys() & code.co_names:
+                    self._watch(f"{key}.{member}", partial(vars(module).get, member), depth)
         self._visit(name, (function.__defaults__, function.__kwdefaults__, vars(function)), depth)
 
 
@@ -208,7 +243,9 @@ def _is_foreign(code: Any) -> bool:
 
 
 def _package_of(code: Any) -> str:
-    """Of a class or a function. `functools.wraps` gives a function another's `__module__`."""
+    """Of a class, a function or a Python module. `wraps` gives a function a wrong `__module__`."""
+    if isinstance(code, ModuleType):
+        return code.__name__.partition(".")[0]
     module = code.__globals__.get("__name__") if isinstance(code, FunctionType) else code.__module__
     return str(module).partition(".")[0]
 
@@ -228,8 +265,17 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-def _id_of(read: Callable[[], Any]) -> int:
-    return id(read())
+def _forward_of(cls: type) -> Any:
+    """As the class holds it. A descriptor may give a new object at each look."""
+    return next(vars(each)["forward"] for each in cls.__mro__ if "forward" in vars(each))
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return 0 < tensor.nbytes <= _MOST_BYTES and tensor.is_contiguous()
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _joined(name: str, key: Any) -> str:
