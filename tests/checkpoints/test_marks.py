@@ -21,8 +21,9 @@ def assert_refused(cls, folder):
         cls.from_pretrained(folder)
 
 
-def assert_saved_and_refused(model, folder, **options):
-    type(model).save_pretrained(model, folder, **options)  # It converts nothing.
+def assert_saved_and_refused(model, folder):
+    given = {"state_dict": model.state_dict()} if hasattr(model, "base_model_prefix") else {}
+    type(model).save_pretrained(model, folder, **given)  # It converts nothing.
     mark = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert mark["quantized_by"] == "normkern"
     assert_refused(type(model), folder)
@@ -73,8 +74,7 @@ def test_the_config_is_marked_before_anything_is_saved(build, duplicate, tmp_pat
     nk.quantize_model(model, nk.FP8())
     model = duplicate(model)
     assert model.config.quantization_config["format"] == "FP8()"
-    given = {"state_dict": model.state_dict()} if hasattr(model, "base_model_prefix") else {}
-    assert_saved_and_refused(model, tmp_path, **given)
+    assert_saved_and_refused(model, tmp_path)
 
 
 def test_a_model_that_shares_the_config_is_untouched(tmp_path):
@@ -108,21 +108,20 @@ def test_a_skipped_component_still_loads(tmp_path):
     assert_reloads(parts["text_encoder"], tmp_path)
 
 
-def test_a_layer_that_was_made_by_hand(model, tmp_path):
-    name, linear = next(
-        (name, each)
-        for name, each in model.named_modules()
-        if name.endswith((".q", "q_proj", "to_q"))
-    )
-    model.set_submodule(name, nk.QuantizedLinear(linear, nk.FP8()))
+def test_a_layer_that_was_made_by_hand_in_a_diffusers_model(tmp_path):
+    model = zoo.flux()
+    attention = model.transformer_blocks[0].attn
+    attention.to_q = nk.QuantizedLinear(attention.to_q, nk.FP8())
     assert_saved_and_refused(model, tmp_path)
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.1"])
-def test_a_model_of_which_one_part_was_quantised(part, tmp_path):
+def test_a_model_of_which_one_part_was_quantised_is_given_its_state_dict(part, tmp_path):
     model = zoo.qwen3()
+    twin = type(model)(model.config)
     nk.quantize_model(model.get_submodule(part), nk.FP8())
-    assert_saved_and_refused(model, tmp_path)
+    assert_saved_and_refused(model, tmp_path / "quantised")
+    assert_reloads(twin, tmp_path / "twin")
 
 
 @pytest.mark.parametrize("through", ["peft", "transformers"])

@@ -9,7 +9,7 @@ import torch
 import transformers
 from models.pretrained import SMOLLM, folder_of
 from models.tiny import language
-from quantization.formats import KINDS
+from quantization.formats import KINDS, assert_same_state
 
 import normkern as nk
 
@@ -130,6 +130,18 @@ def test_a_given_state_dict_is_what_is_saved(tmp_path):
         model.save_pretrained(tmp_path, state_dict=build("moe").state_dict())
 
 
+@pytest.mark.parametrize("name", ["llama", "moe"])
+def test_a_given_state_dict_that_was_cast_or_has_another_format_is_refused(name, tmp_path):
+    model, other = build(name), build(name)
+    nk.quantize_model(model, nk.FP8())
+    nk.quantize_model(other, nk.NVFP4())
+    cast = {key: tensor.bfloat16() for key, tensor in model.state_dict().items()}
+    for state in (cast, other.state_dict()):
+        with pytest.raises(ValueError, match="state_dict must be the quantised model's"):
+            model.save_pretrained(tmp_path, state_dict=state)
+    assert not list(tmp_path.iterdir())
+
+
 def through_a_pickle(model):
     file = io.BytesIO()
     torch.save(model, file)
@@ -151,6 +163,17 @@ def test_one_line_converts_a_checkpoint(tmp_path):
     cls = saved("vision", tmp_path / "original")
     load(cls, tmp_path / "original", nk.NVFP4()).save_pretrained(tmp_path / "ours")
     assert_same_model(load(cls, tmp_path / "ours"), load(cls, tmp_path / "original", nk.NVFP4()))
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_the_file_loads_as_a_state_dict(kind, tmp_path):
+    """That is how `Trainer` resumes, and loads its best model at the end."""
+    model, other = build("llama"), build("llama")
+    for each in (model, other):
+        kind.quantize(each)
+    model.save_pretrained(tmp_path)
+    other.load_state_dict(tensors_of(tmp_path))
+    assert_same_model(other, model)
 
 
 def test_a_pipeline_saves_it(tmp_path):
@@ -194,12 +217,38 @@ def test_sentence_transformers_saves_it(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_a_model_of_which_only_a_part_was_given_to_quantize_model(kind, tmp_path):
-    """It saves its state dict as it is, under a config that transformers refuses."""
     model = build("mixtral")
     kind.quantize(model.model.layers)
     assert_round_trips(model, tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
-        AUTO.from_pretrained(tmp_path)
+    assert is_compressed_tensors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("mixtral", "model.layers"), ("vision", "model.language_model"), ("tied", "model")],
+)
+def test_such_a_model_saves_what_the_whole_one_would(name, part, tmp_path):
+    model = build(name)
+    whole = copy.deepcopy(model)
+    nk.quantize_model(model.get_submodule(part), nk.NVFP4())
+    nk.quantize_model(whole, nk.NVFP4(), skip=["*.vision_tower"] if name == "vision" else [])
+    whole.save_pretrained(tmp_path / "whole")
+    keys = list(model.state_dict())
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        model.save_pretrained(folder)
+        assert_same_state(tensors_of(folder), tensors_of(tmp_path / "whole"))
+        assert config_of(folder) == config_of(tmp_path / "whole")
+        assert list(model.state_dict()) == keys
+
+
+def test_layers_that_were_made_by_hand_in_several_formats(tmp_path):
+    model = build("llama")
+    mlp = model.model.layers[1].mlp
+    mlp.up_proj = nk.QuantizedLinear(mlp.up_proj, nk.FP8(), weight_only=True)
+    mlp.down_proj = nk.QuantizedLinear(mlp.down_proj, nk.NVFP4(), weight_only=False)
+    nk.patch(model)
+    assert_round_trips(model, tmp_path)
+    assert is_compressed_tensors(tmp_path)
 
 
 def test_such_a_model_whose_layers_transformers_would_join(tmp_path):

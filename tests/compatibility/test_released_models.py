@@ -76,9 +76,9 @@ def test_normkern_loads_a_folder_in_each_format(name, stored, tmp_path):
     assert_same_state(loaded.state_dict(), layer.state_dict())
 
 
-def test_from_pretrained_refuses_what_a_pickled_model_saves(stored, tmp_path):
+def test_a_pickled_model_saves_in_the_layout_of_compressed_tensors(stored, tmp_path):
     stored["model"].save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="quant_method"):
-        transformers.AutoModel.from_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert config.quantization_config["quant_method"] == "compressed-tensors"
     loaded = nk.from_pretrained(transformers.AutoModel, tmp_path, device="cpu")
     assert_is_the_stored_model(loaded, stored)

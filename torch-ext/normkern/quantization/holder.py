@@ -206,6 +206,7 @@ class WeightHolder(nn.Linear):
     ) -> None:
         """Loads the weight's entries, and leaves the bias to PyTorch."""
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        given = state.from_compressed_tensors(given)
         bias, own = given.pop("bias", None), self._entries()
         if mismatch := state.mismatch(given, own):
             errors.append(state.refusal(f"{prefix}weight", self.recipe, mismatch))

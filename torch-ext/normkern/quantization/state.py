@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from .._codes.buffers import E8M0
 from .._codes.encoding import Encoding
 from .._codes.swizzle import swizzle, unswizzle
 from ..quantized import Quantized
@@ -20,7 +21,7 @@ FIELDS = {"weight": "codes", "weight_scale": "scale", "weight_block_scale": "blo
 # compressed-tensors stores its scales in the model's dtype. They widen exactly.
 _NARROW_SCALES = (torch.bfloat16, torch.float16)
 
-# A layer calls these before it adds its entries to a state dict. late_marks.py has one.
+# A layer calls these before it adds its entries to a state dict. late_saving.py has one.
 before_saving: list[Callable[[], None]] = []
 
 
@@ -34,6 +35,19 @@ def entries(weight: Quantized, in_features: int) -> dict[str, Tensor]:
         # A slice of the padded buffer may be contiguous, but safetensors saves no part of a tensor.
         scales = scales.clone(memory_format=torch.contiguous_format)
         found["weight_block_scale"] = scales.view(weight.block_scale.dtype)
+    return found
+
+
+def from_compressed_tensors(given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`Trainer` resumes by loading the file of `save_pretrained`, whose names are that format's."""
+    scale = given.get("weight_scale")
+    names = {"weight_packed": "weight"}
+    if scale is not None and scale.element_size() == 1:
+        names["weight_scale"] = "weight_block_scale"
+        given = {**given, "weight_scale": scale.view(E8M0) if scale.dtype == torch.uint8 else scale}
+    found = {names.get(name, name): tensor for name, tensor in given.items()}
+    if "weight_global_scale" in found:
+        found["weight_scale"] = found.pop("weight_global_scale").reciprocal()
     return found
 
 

@@ -15,7 +15,7 @@ saved_config       its `quantization_config`
 saved_names        its names
 misreadings        what transformers would load wrongly, and so must refuse
 marks              the mark in a config that makes the libraries refuse any other folder
-late_marks         adds it during `save_pretrained`, if a model lacks it
+late_saving        takes part in the libraries' own `save_pretrained`, if a model lacks ours
 """
 
-from . import late_marks  # noqa: F401  It registers itself with the quantised layers.
+from . import late_saving  # noqa: F401  It registers itself with the quantised layers.

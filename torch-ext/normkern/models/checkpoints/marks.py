@@ -1,7 +1,7 @@
 """Marks a model's config as quantised, so that neither library loads a state dict beside it.
 
 They would take the codes for weights, and drop their scales. A diffusers model is saved with this
-mark. So is a transformers model, wherever saving.py has no part in it.
+mark. So is a transformers model whose state dict is not converted.
 """
 
 from __future__ import annotations

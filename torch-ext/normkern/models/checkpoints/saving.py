@@ -14,11 +14,15 @@ from torch import Tensor, nn
 
 from ...patching.handle import MARK, Handle, module_of
 from ...quantization.experts import QuantizedExperts
+from ...quantization.state import mismatch
 from . import misreadings, saved_config
 from .marks import is_of_transformers, quantized_modules
 from .saved_config import Member
 from .saved_names import SavedNames
 from .saved_tensors import SavedTensors
+
+# Holds a model's `_weight_conversions` once late_saving.py has taken them from transformers.
+SET_ASIDE = "_normkern_weight_conversions"
 
 
 def save_as_compressed_tensors(modules: Iterable[nn.Module]) -> None:
@@ -47,19 +51,42 @@ def save_pretrained(
     options.update(is_main_process=is_main_process, push_to_hub=push_to_hub)
     options.update(max_shard_size=max_shard_size, variant=variant)
     save = partial(type(model).save_pretrained, model, save_directory)
-    # transformers saves an adapter alone, and lets another quantiser choose the state dict.
-    is_taken = any(getattr(model, key, None) for key in ("_hf_peft_config_loaded", "hf_quantizer"))
-    if is_taken or not quantized_modules(model):
+    if not can_convert(model):
         return save(state_dict=state_dict, **options)
 
+    if state_dict is not None:
+        _check_entries(model, state_dict)
     state = dict(model.state_dict() if state_dict is None else state_dict)
-    tensors, config = _convert(model, state, options.pop("save_original_format", True))
+    tensors, config = convert(model, state, options.pop("save_original_format", True))
+    with described_by(model, config):
+        return save(state_dict=tensors, save_original_format=False, **options)
+
+
+def can_convert(model: Any) -> bool:
+    """transformers saves an adapter alone, and lets another quantiser choose the state dict."""
+    is_taken = any(getattr(model, key, None) for key in ("_hf_peft_config_loaded", "hf_quantizer"))
+    return not is_taken and bool(quantized_modules(model))
+
+
+@contextlib.contextmanager
+def described_by(model: Any, config: dict[str, Any]) -> Iterator[None]:
+    """Meanwhile the model's config is that of its checkpoint, with this `quantization_config`."""
     with contextlib.ExitStack() as changes:
         changes.enter_context(_setting(model.config, "quantization_config", config))
         if misreadings.has_untied_head(model) and misreadings.ties_only_its_head(model):
             for each in (model.config, model.config.get_text_config()):
                 changes.enter_context(_setting(each, "tie_word_embeddings", False))
-        return save(state_dict=tensors, save_original_format=False, **options)
+        yield
+
+
+def _check_entries(model: Any, given: dict[str, Tensor]) -> None:
+    """Codes are saved as bytes, so those that were cast or have another format would be noise."""
+    for name, module in quantized_modules(model).items():
+        own = module.state_dict(prefix=f"{name}.")
+        biases = dict(module.named_parameters(name, recurse=False))
+        entries = {key: given[key] for key in own.keys() - biases.keys() if key in given}
+        if problem := mismatch(entries, own):
+            raise ValueError(f"state_dict must be the quantised model's, but {problem}")
 
 
 def _model(holder: Any, cls: type, contents: dict[str, Any]) -> Any:
@@ -72,12 +99,14 @@ def _model(holder: Any, cls: type, contents: dict[str, Any]) -> Any:
         return model
 
 
-def _convert(
+def convert(
     model: Any, state: dict[str, Tensor], original_format: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Returns the checkpoint's tensors and its `quantization_config`."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+    if SET_ASIDE in vars(model):
+        model._weight_conversions = vars(model).pop(SET_ASIDE)
     is_offloaded = any(tensor.is_meta for tensor in state.values())  # It is fetched by its name.
     names = SavedNames(model, state, original_format and not is_offloaded)
     saved, members = SavedTensors(state), []
