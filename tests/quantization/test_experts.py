@@ -171,6 +171,15 @@ def test_a_saved_model_loads_into_an_empty_one(name, loader, device, tmp_path):
     assert torch.equal(tiny.run(other.to(device))[0], tiny.run(model)[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_router_may_have_a_dtype_of_its_own(dtype, device):
+    module, twin = quantized(nk.FP8(), "qwen3_moe", device, BF16)
+    x, index, weights = routed(device=device, dtype=BF16)
+    actual, expected = (each(x, index, weights.to(dtype)) for each in (module, twin))
+    # The twin's weights are rounded to bf16, as are both modules' products.
+    assert actual.dtype == expected.dtype and relative_error(actual, expected) < 2**-6
+
+
 @pytest.mark.parametrize("offload_state_dict", [False, True])
 def test_accelerates_dtype_is_not_that_of_the_scales(format, offload_state_dict, tmp_path):
     module, file = quantized(format, dtype=BF16)[0], str(tmp_path / "model.safetensors")

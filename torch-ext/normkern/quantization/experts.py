@@ -118,6 +118,8 @@ class QuantizedExperts(nn.Module):
                 for each in (routing_weights, first_bias, second_bias)
             )
             x = x.to(dtype)
+        if routing_weights.dtype not in (x.dtype, torch.float32):  # The stock forward takes any.
+            routing_weights = routing_weights.float()
         first, second = held["gate_up_codes"], held["down_codes"]
         if self._dtype_of_codes is not torch.uint8:
             first, second = first.view(self._dtype_of_codes), second.view(self._dtype_of_codes)
