@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkern as nk
+from normkern.patching.steps import norm_calls
 
 from . import expressions
 from .compare import Launches, assert_same, normal, twins
@@ -92,6 +93,45 @@ def test_another_librarys_forward_stays(dormant):
     stock, patched, _, large = dormant
     for block in (stock.blocks[2], patched.blocks[2]):
         block.forward = lambda *args, inner=block.forward: -inner(*args)
+    assert_same(patched(large), stock(large))
+
+
+def add_accelerates_hook(block):
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooks.add_hook_to_module(block, hooks.ModelHook())
+    return lambda: hooks.remove_hook_from_module(block)
+
+
+def add_diffusers_hook(block):
+    hooks = pytest.importorskip("diffusers.hooks")
+    registry = hooks.HookRegistry.check_if_exists_or_initialize(block)
+    registry.register_hook(hooks.ModelHook(), "nothing")
+    return lambda: registry.remove_hook("nothing")
+
+
+@pytest.mark.parametrize("is_removed_first", [False, True])
+@pytest.mark.parametrize("add_hook", [add_accelerates_hook, add_diffusers_hook])
+def test_a_block_wakes_inside_a_hook_that_came_later(add_hook, is_removed_first, dormant):
+    stock, patched, _, large = dormant
+    remove_hook = add_hook(patched.blocks[2])
+    if not is_removed_first:
+        wrapper = patched.blocks[2].forward
+        assert fusions(patched, large) == BLOCKS and patched.blocks[2].forward is wrapper
+    remove_hook()
+    assert fusions(patched, large) == BLOCKS
+    assert_same(patched(large), stock(large))
+
+
+def test_another_thread_makes_a_norm_dormant_as_it_is_vouched_for(dormant, monkeypatch):
+    stock, patched, small, large = dormant
+    norms = [block.layer_norm for block in patched.blocks]
+
+    def call_with_a_small_input(callee):
+        for norm in norms:
+            norm(small)
+        return False
+
+    monkeypatch.setattr(norm_calls, "has_hooks", call_with_a_small_input)
     assert_same(patched(large), stock(large))
 
 

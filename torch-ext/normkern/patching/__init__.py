@@ -8,6 +8,7 @@ fusing/    chooses kernels for the steps that the new forward has put off
 payoff     says whether a kernel is worth its host time
 dormancy   takes our forward off the modules that only get small inputs
 slots      swaps a module's method, and swaps it back
+places     finds that method, also where another library's hook has moved it
 """
 
 from .model import patch, patch_rmsnorm, unpatch

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from .._probe.checkpoints import as_in_first_pass
-from .handle import Handle
+from .places import free_place, is_ours
 
 DORMANT = "_normkern_dormant"  # The attribute that holds our forward meanwhile.
 
@@ -76,11 +76,12 @@ class Watch:
             not self._has_been_large
             and share > 0
             and 0 < peers.share < math.inf
-            and type(getattr(state.get("forward"), "__self__", None)) is Handle
+            and is_ours(forward := state.get("forward"))
         ):
             self._has_been_dormant = True
             peers.wakes_at = min(peers.wakes_at, peers.share / share)
-            _rename(state, "forward", DORMANT)
+            state.pop("forward", None)  # Two threads may be here at once.
+            state[DORMANT] = forward
             peers.dormant[id(module)] = module
         return share >= 1
 
@@ -89,11 +90,7 @@ class Watch:
 
 
 def wake(module: nn.Module) -> None:
-    """If another library has meanwhile given it a forward, that stays, around the stock one."""
-    _rename(vars(module), DORMANT, "forward")
-
-
-def _rename(state: dict[str, Any], old: str, new: str) -> None:
-    """Two threads may do so at once."""
-    if (method := state.pop(old, None)) is not None:
-        state.setdefault(new, method)
+    """Our forward goes inside a hook that has come meanwhile. Any other forward stays as it is."""
+    method = vars(module).pop(DORMANT, None)
+    if method is not None and (place := free_place(module, "forward", type(module).forward)):
+        place[0][place[1]] = method

@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
 from weakref import WeakValueDictionary
@@ -24,6 +23,7 @@ from .dormancy import wake
 from .handle import MARK, UNSHARED, Handle, meant_by, module_of
 from .notes import NOTES, note, notes
 from .payoff import REASON, SizeRule, share_of_large
+from .places import free_place, is_ours, places
 
 Method = Callable[..., Any]
 
@@ -44,7 +44,7 @@ def install(module: nn.Module, name: str, replacement: Method, size: SizeRule | 
     stock, state = inspect.getattr_static(cls, name), vars(module)
     if not inspect.isfunction(stock):
         raise Skip(f"its {name} is not an ordinary method")
-    slot = next((s for s in _slots(module, name) if _is_replaceable(module, stock, *s)), None)
+    slot = free_place(module, name, stock)
     if slot is None and not hasattr(state[name], _RUNS):
         raise Skip(f"something else has replaced its {name}")
     state[NOTES] = notes(module)
@@ -61,7 +61,7 @@ def _bind_to(module: nn.Module) -> Handle:
     handle = getattr(state.get("__getstate__"), "__self__", None)
     if type(handle) is not Handle or handle.reference() is not module:
         handle, state[MARK] = Handle(module), object()
-        ours = {key: value.__func__ for key, value in state.items() if _is_ours(value)}
+        ours = {key: value.__func__ for key, value in state.items() if is_ours(value)}
         ours.update((each.__name__, each) for each in (__getstate__, _replicate_for_data_parallel))
         state.update((key, MethodType(function, handle)) for key, function in ours.items())
     return handle
@@ -71,39 +71,20 @@ def remove(module: nn.Module) -> None:
     state = vars(module)
     for key in _our_keys(state):
         del state[key]
-    for holder, key in _slots(module, "forward"):
-        if _is_ours(holder.get(key)):
+    for holder, key in places(module, "forward"):
+        if is_ours(holder.get(key)):
             holder[key] = MethodType(type(module).forward, module)
 
 
-def runs(module: nn.Module, replacement: Method) -> bool:
-    """Whether its forward is `replacement`, with no other library's wrapper around it.
+def runs(module: nn.Module, replacement: Method) -> Method | None:
+    """The function of its forward, if that is `replacement` with no other library's wrapper.
 
-    The caller has a use for that forward, so a dormant one wakes.
+    The caller has a use for that forward, so a dormant one wakes. Another thread may undo that.
     """
     wake(module)
     forward: Any = module.__dict__.get("forward")
-    return _is_ours(forward) and forward.__func__.__dict__[_RUNS] is replacement
-
-
-def _is_ours(method: Any) -> bool:
-    return type(method) is MethodType and type(method.__self__) is Handle
-
-
-def _slots(module: nn.Module, name: str) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where the method may be: in the module, or where a library's hook has moved it."""
-    state = vars(module)
-    yield state, name
-    if name == "forward":
-        if "_old_forward" in state:  # accelerate
-            yield state, "_old_forward"
-        for reference in getattr(state.get("_diffusers_hook"), "_fn_refs", ()):
-            for key in ("forward", "original_forward"):
-                yield vars(reference), key
-
-
-def _is_replaceable(module: nn.Module, stock: Method, holder: dict[str, Any], key: str) -> bool:
-    return key not in holder or _is_ours(holder[key]) or holder[key] == stock.__get__(module)
+    is_so = is_ours(forward) and forward.__func__.__dict__[_RUNS] is replacement
+    return forward.__func__ if is_so else None
 
 
 def _guarded(
@@ -166,7 +147,7 @@ def _compiled_alone(function: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _our_keys(state: dict[str, Any]) -> list[str]:
-    ours = (key for key, value in state.items() if _is_ours(value) or key.startswith(_PREFIX))
+    ours = (key for key, value in state.items() if is_ours(value) or key.startswith(_PREFIX))
     return [key for key in ours if key != "_old_forward"]
 
 

@@ -171,7 +171,7 @@ class _Proof:
         self.rely_on(f"type({name}).{method} is {self.names.name(function)}")
         if is_module:
             # A patched forward computes what the class's does.
-            own = f"getattr({name}.__dict__['forward'], '__self__', None)"
+            own = f"getattr({name}.__dict__.get('forward'), '__self__', None)"
             is_ours = f"type({own}) is {self.names.name(Handle)}"
             self.rely_on(*guards.without_hooks(self.names, name))
             self.rely_on(f"('forward' not in {name}.__dict__ or {is_ours})")

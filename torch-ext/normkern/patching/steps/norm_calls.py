@@ -161,11 +161,11 @@ def is_absorbable(callee: Any, forward: Replacement[Any] = norms.FORWARD) -> boo
 
 
 def _vouch(forward: Replacement[Any], callee: Any) -> Vouched | Skip:
-    if not (isinstance(callee, nn.Module) and slots.runs(callee, forward.run)) or has_hooks(callee):
+    method = slots.runs(callee, forward.run) if isinstance(callee, nn.Module) else None
+    if method is None or has_hooks(callee):
         return _RUNS_BY_ITSELF
     finding = forward.verdicts(callee)
     if isinstance(finding, Skip):
         return _RUNS_BY_ITSELF
-    method = callee.__dict__["forward"].__func__
     guard = partial(guards.of_module, finding.standin, finding, forward.parameters(finding), method)
     return Vouched(forward.found_in(callee, finding), (finding, method), guard)
