@@ -51,10 +51,10 @@ WORKLOADS = {
         partial(generate, LLAMA_8B), EAGER_AND_QUANTIZED, 15, codes_gib=6.6
     ),
     "qwen3-moe-generate": _generation(
-        partial(generate, QWEN3_30B_A3B), EAGER_AND_FP8, 15.2, codes_gib=0.3
+        partial(generate, QWEN3_30B_A3B), EAGER_AND_FP8, 15.2, codes_gib=7.1
     ),
     "gpt-oss-generate": _generation(
-        partial(generate, GPT_OSS_20B), EAGER_AND_FP8, 11.4, codes_gib=0.2
+        partial(generate, GPT_OSS_20B), EAGER_AND_FP8, 11.4, codes_gib=4.7
     ),
     "qwen3-compiled-generate": _generation(partial(compiled_generate, QWEN3_1_7B), COMPILED, 3.5),
     "whisper": _generation(language.whisper, EAGER, 2.9, patience=20),
