@@ -9,7 +9,6 @@ import pickle
 import pytest
 import torch
 import transformers
-import transformers.initialization
 from accelerate import init_empty_weights, load_checkpoint_in_model
 from models.compare import Launches
 from models.routing import EXPERTS, Loop, experts_of, routed
@@ -17,6 +16,7 @@ from models.test_host_cost import python_calls
 from models.tiny import mixtures
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import initialization
 
 import normkern as nk
 from benchmarks.models import configs
@@ -276,7 +276,7 @@ def test_transformers_can_initialise_and_switch_a_quantised_model(device):
     with Launches() as seen:
         model.generate(tiny.arguments(model)["input_ids"], min_new_tokens=3, max_new_tokens=3)
     assert seen.counts["routed_experts"] == 6 and model.dtype == F32
-    transformers.initialization.normal_(experts.gate_up_proj, std=3.0)
+    initialization.normal_(experts.gate_up_proj, std=3.0)
     assert 2.8 < experts.gate_up_proj.std() < 3.2
 
 
