@@ -48,6 +48,17 @@ def test_each_missing_tensor(format, tmp_path):
             load(AUTO, tmp_path, nk.FP8())
 
 
+@pytest.mark.parametrize("format", [None, nk.NVFP4()])
+def test_an_expert_under_another_number(format, tmp_path):
+    save(tmp_path, format)
+    tensors = tensors_of(tmp_path)
+    own = [key for key in tensors if ".experts.4." in key]
+    moved = {key.replace(".experts.4.", ".experts.99."): tensors[key] for key in own}
+    replace_tensors(tmp_path, {**tensors, **dict.fromkeys(own), **moved})
+    with pytest.raises(ValueError, match=r"lacks .*experts\.4\."):
+        load(AUTO, tmp_path, nk.FP8())
+
+
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_each_misshapen_tensor(format, tmp_path):
     save(tmp_path, format)

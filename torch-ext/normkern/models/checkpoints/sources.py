@@ -57,10 +57,13 @@ class Reader(NamedTuple):
     def read(self, source: Source) -> dict[str, Any]:
         """A tensor is as the model holds it. A `Quantized` always has its outputs in rows."""
         first = source.targets[0]
-        stored = self.stored.get(source.keys[0])
+        outline, stored = self._outline(first), self.stored.get(source.keys[0])
+        is_stacked = source.join is not None and outline.dim() == 3
+        if is_stacked and (absent := _absent_experts(source.keys, len(outline))):
+            raise ValueError(f"the checkpoint lacks {absent[0]}")
         found: dict[str, Any]
         if stored and stored.is_fp8_stack and (source.join is None or source.transposes):
-            is_as_held = self.files.headers[stored.codes].shape == self._outline(first).shape
+            is_as_held = self.files.headers[stored.codes].shape == outline.shape
             transpose = self.is_transposed(first) == is_as_held
             found = {first: stored.read(self.device, _module_name(first), transpose)}
         elif (places := self._places_in_stack(source)) is not None:
@@ -140,9 +143,6 @@ class Reader(NamedTuple):
             raise self._misfit(source, name, shapes)
 
     def _misfit(self, source: Source, name: str, reason: str) -> ValueError:
-        outline = self._outline(name)
-        if outline.dim() == 3 and (absent := _absent_experts(source.keys, len(outline))):
-            return ValueError(f"the checkpoint lacks {absent[0]}")
         shapes = defaultdict(list)
         for key in source.keys:
             codes = self.stored[key].codes if key in self.stored else key
