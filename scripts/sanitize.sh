@@ -23,7 +23,7 @@ sanitize() {
   exec env PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout --kill-after 5 "${TIME_LIMIT:-300}" \
     compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 --report-api-errors no \
     --show-backtrace device --print-limit 50 --port "$port" \
-    "$python" -m sanitizer run "$logs/chosen.json" --shard "$shard" --shards "$shards" \
+    "$python" -m sanitizer run "$logs/chosen.json" --tool "$tool" --shard "$shard" --shards "$shards" \
     ${FAMILY:+--family "$FAMILY"}
 }
 

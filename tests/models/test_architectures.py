@@ -19,7 +19,7 @@ MODELS = {
     "Qwen3-Next": (
         zoo.qwen3_next,
         zoo.run_text,
-        {**TEXT, "rmsnorm": 4, "rmsnorm_rope": 2, "act_and_mul": 6},
+        {**TEXT, "rmsnorm": 4, "rmsnorm_rope": 2, "routed_experts": 2},
     ),
     "LTX-Video": (
         zoo.ltx_video,

@@ -19,7 +19,8 @@ def survey(chosen_file, family):
     kernels = survey.trace_kernels(calls, DEVICE, chosen_file.with_name("trace.json"))
     launches = survey.by_call(kernels, calls)
     chosen = survey.choose(calls, launches)
-    chosen_file.write_text(json.dumps(chosen))
+    own = [index for index in chosen if not survey.calls_a_matmul(launches[index])]
+    chosen_file.write_text(json.dumps({"memcheck": chosen, "racecheck": own, "initcheck": own}))
 
     compiled = survey.compiled_kernels(library)
     missed = survey.missed_kernels(compiled, [launches[index] for index in chosen])
@@ -32,14 +33,14 @@ def survey(chosen_file, family):
     return 1 if missed or not compiled else 0
 
 
-def run(chosen_file, family, shard, shards):
+def run(chosen_file, tool, family, shard, shards):
     from .launch import launch
     from .sweep import sweep
 
     calls = sweep(family)
     # Where the profiler does not work the script fails, but a sample is still worth checking.
     sample = range(0, len(calls), 11)
-    chosen = json.loads(chosen_file.read_text()) if chosen_file.exists() else sample
+    chosen = json.loads(chosen_file.read_text())[tool] if chosen_file.exists() else sample
     chosen = chosen[shard::shards]
     for index in chosen:
         print(calls[index], flush=True)  # A finding then follows the call that caused it.
@@ -56,13 +57,16 @@ def main():
     parser.add_argument("step", choices=["survey", "run"])
     parser.add_argument("chosen", type=Path, help="the file that survey writes and run reads")
     parser.add_argument("--family", help="a [kernel.*] table of build.toml; by default all")
+    parser.add_argument(
+        "--tool", choices=["memcheck", "racecheck", "initcheck"], default="memcheck"
+    )
     parser.add_argument("--shard", type=int, default=0)
     parser.add_argument("--shards", type=int, default=1)
     options = parser.parse_args()
     local_variant.import_as_normkern()  # Before anything imports normkern.
     if options.step == "survey":
         return survey(options.chosen, options.family)
-    return run(options.chosen, options.family, options.shard, options.shards)
+    return run(options.chosen, options.tool, options.family, options.shard, options.shards)
 
 
 if __name__ == "__main__":

@@ -85,6 +85,15 @@ def choose(calls, launches):
     return chosen
 
 
+def calls_a_matmul(kernels):
+    """Whether PyTorch's matmul or grouped_mm runs between these, which only memcheck can follow.
+
+    On Hopper they move their tiles by bulk copies. initcheck misses those writes, and racecheck
+    ends with an internal error. Our kernels that only such calls launch have no shared memory.
+    """
+    return any(re.search(r"finish_kernel<8>|gather_kernel", kernel["name"]) for kernel in kernels)
+
+
 def missed_kernels(compiled, launches):
     return sorted(compiled - {_plain_name(k["name"]) for kernels in launches for k in kernels})
 

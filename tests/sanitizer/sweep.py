@@ -29,7 +29,7 @@ TOKENS_AND_WEIGHT_ROWS = (
     (3, 21),
     (7, 141),
     (13, 141),
-    (29, 77),
+    (37, 77),
     (STAGED_TOKENS, 77),
     (MANY_TOKENS + 1, 141),
 )

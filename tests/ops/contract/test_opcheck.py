@@ -14,6 +14,10 @@ from ops.support.probes import NAMESPACE, OperatorCalls, operator_names
 from ops.support.tensors import floats_of
 from ops.support.writes import overwrite
 
+WITHOUT_GRADIENT = (
+    r"_out|_backward|quant(?!ized_linear)|limits|cache|decode|search|::(joined|gated)_linear"
+)
+
 
 def call_every_form(case, arguments, subsets):
     result = case.op(**arguments)
@@ -50,9 +54,7 @@ def checkable(argument, differentiable):
 
 
 def opcheck(operator, arguments):
-    trains = not re.search(
-        r"_out|_backward|quant(?!ized_linear)|limits|cache|decode", operator.name()
-    )
+    trains = not re.search(WITHOUT_GRADIENT, operator.name())
     torch.library.opcheck(operator, tuple(checkable(argument, trains) for argument in arguments))
 
 

@@ -102,7 +102,8 @@ class Recording:
         length = len(self._lines)
         try:
             yield
-        except ValueError:
+        except ValueError as error:
+            error.__traceback__ = None  # In Python 3.12 it would close a cycle around the tensors.
             del self._lines[length:]
 
     def function(self, results: Sequence[Any]) -> Callable[..., Any]:

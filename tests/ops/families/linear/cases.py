@@ -7,6 +7,9 @@ import dataclasses
 import torch
 
 import normkern as nk
+from normkern.ops.activation.options import Gating
+from normkern.ops.linear import joined, search
+from normkern.ops.linear.weights import packed
 from ops.support.case import OpCase, OpFamily, Promise
 from ops.support.shapes import Shapes
 from ops.support.tensors import BF16, FP16, FP32, randn
@@ -91,7 +94,18 @@ class LinearCase(OpCase):
         assert_gradients_within_bounds(arguments, incoming, names, where)
 
 
+def call_other_operators(device):
+    x, bias = randn((3, 64), BF16, device), randn((24,), BF16, device)
+    *tensors, bits = packed(random_weight("nvfp4", 24, 64, device))
+    layers = *tensors, bias, *tensors, None
+    for third in (layers[:4], [None] * 4):
+        joined.joined_linear(x, None, *layers, *third, bits, 0)
+    joined.gated_linear(x, *layers, bits, *Gating().pack())
+    search.search_nvfp4(x, torch.ones(1, device=device))
+
+
 FAMILY = OpFamily(
+    call_other_operators=call_other_operators,
     # In four bits, because opcheck cannot take float8 tensors.
     ops={"quantized_linear": LinearCase("nvfp4")},
     kernels={

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import normkern as nk
+from normkern._dispatch.limits import impose_limits
 from ops.support.compare import assert_identical, bits, named
 from ops.support.marks import each
 from ops.support.placement import LAYOUTS, Layout, assert_guards_intact, dirty, place
 from ops.support.probes import allocated_bytes, count_launches
 from ops.support.quantized import map_parts
+from ops.support.shapes import PLANS_WITH_GB10
 from ops.support.tensors import BF16, FP16, FP32
 
 from .bounds import assert_exact
@@ -101,15 +103,19 @@ def test_a_few_tokens_take_one_launch_and_no_copy_of_the_weight(format, cuda):
         assert (allocated_bytes(call), count_launches(call)) == (0, 1), f"{tokens} of {kind}"
 
 
-def test_many_tokens_go_through_pytorchs_matmul_or_through_tiles(cuda, use_plan, pytestconfig):
+def test_many_tokens_go_through_pytorchs_matmul_or_through_tiles(cuda, pytestconfig, suite_limits):
     """Or the tests that are meant for those paths would not reach them."""
     call = functools.partial(nk.quantized_linear, **exact_call((MANY_TOKENS,), FP16, "nvfp4", cuda))
     major, _ = torch.cuda.get_device_capability()
     if major in (9, 10) and not pytestconfig.getoption("--gb10"):
         assert count_launches(call) >= 3
     if major >= 8 and "NORMKERN_ARCH" not in os.environ:  # That may ask for sm_75's code.
-        use_plan("GB10's plan")
-        assert count_launches(call) == 1
+        anchor = torch.empty(1, device=cuda)
+        impose_limits(anchor, *PLANS_WITH_GB10["GB10's plan"])
+        try:
+            assert count_launches(call) == 1
+        finally:
+            impose_limits(anchor, *suite_limits)
 
 
 def test_a_chain_of_products_reads_each_result_after_it_is_written(cuda):

@@ -107,13 +107,14 @@ def test_sizes_that_fill_no_tile_between_guard_cells(size, format, device):
 
 @pytest.mark.parametrize("format", KINDS)
 @each("dtype", {"bf16": BF16, "fp16": FP16})
-def test_any_number_of_blocks_may_share_a_row(dtype, format, cuda, use_plan):
+def test_any_number_of_blocks_may_share_a_row(dtype, format, device, use_plan):
     """The kernel in tiles takes these rows whole on one multiprocessor, and in parts on 48."""
     width, failures = fitting(4256, format), Failures()
-    weight = dyadic_weight(format, 301, width, cuda)
-    for plan, tokens in itertools.product(("many-rows plan", "GB10's plan"), (17, 33, 97, 129)):
+    weight = dyadic_weight(format, 301, width, device)
+    counts = (17, 33, 97, 129) if device.type == "cuda" else (17,)
+    for plan, tokens in itertools.product(("many-rows plan", "GB10's plan"), counts):
         use_plan(plan)
-        input = small_integers((tokens, width), dtype, cuda)
+        input = small_integers((tokens, width), dtype, device)
         with failures.noted():
             assert_exact({"input": input, "weight": weight, "out_dtype": FP32}, plan)
     failures.assert_none()

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 
@@ -21,6 +20,8 @@ from .obstacles import Obstacle
 from .report import ReplayReport
 from .snapshot import Snapshot
 from .step import Step
+
+Result = TypeVar("Result")
 
 # A model may set something up in its first steps. One that goes on changing keeps state.
 _MOST_CHANGES = 3
@@ -93,8 +94,7 @@ class Decoding:
             if change := self._snapshot.change() or self._snapshot.hidden_write():
                 return self._start_again(arguments, f"the step keeps Python state in {change}")
             self._close_step()
-            with _errors_as_obstacles("the capture"):
-                self._capture(arguments, self._snapshot)
+            _attempt("the capture", self._capture, arguments, self._snapshot)
         assert self._step is not None
         self._step.replay(arguments)
         # A streamer or another thread may have changed the model. Looking takes no time now that
@@ -109,8 +109,8 @@ class Decoding:
         obstacles.check_model(self._model)
         obstacles.check_cache(cache_of(arguments))
         self._signature = signature_of(arguments)
-        with _errors_as_obstacles("the look at the model's state"):
-            self._snapshot = Snapshot("model", self._model, self._model.device)
+        work = "the look at the model's state"
+        self._snapshot = _attempt(work, Snapshot, "model", self._model, self._model.device)
 
     def _start_again(self, arguments: Arguments, reason: str) -> None:
         self._close_step()
@@ -142,11 +142,13 @@ class Decoding:
         self._close_step()
 
 
-@contextlib.contextmanager
-def _errors_as_obstacles(work: str) -> Iterator[None]:
-    """If the error is the model's own, the eager step raises it again."""
+def _attempt(work: str, function: Callable[..., Result], *args: Any) -> Result:
+    """If the error is the model's own, the eager step raises it again.
+
+    In Python 3.12, a context manager that did this would leave a cycle that holds the model.
+    """
     try:
-        yield
+        return function(*args)
     except Obstacle:
         raise
     except Exception as error:
