@@ -63,6 +63,10 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_configure(config):
+    # PyTorch lists its factory functions once, in the first `with torch.device`. If that comes
+    # while transformers loads a model and has replaced linspace, linspace ignores it for good.
+    with torch.device("meta"):
+        torch.empty(0)
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
     wanted = config.getoption("variant")
