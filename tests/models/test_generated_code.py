@@ -8,6 +8,7 @@ import linecache
 import sys
 import time
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -334,3 +335,22 @@ def test_an_unknown_rotary_function_gets_the_callers_own_list():
     for seen in lists:
         patched(two_inputs()[0], seen)
     assert lists == [[ROWS], [ROWS]]
+
+
+def masked(x, mask):
+    return (x * mask).to(x.dtype)
+
+
+def test_the_search_for_rotations_warns_of_nothing(request):
+    """It tries a complex table on any function, and this one casts the product."""
+
+    class Model(Parts):
+        def forward(self, x, mask):
+            return masked(self.norm(x), mask)
+
+    torch.set_warn_always(True)
+    request.addfinalizer(lambda: torch.set_warn_always(False))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        nk.patch(Model())
+    assert not caught

@@ -119,6 +119,9 @@ class SlicingSandbox(Sandbox):
 
     def check(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().check(name, args, kwargs)
+        # Refused before it runs, or PyTorch would warn the user about our sample.
+        if name in _CASTS.split() and _makes_real(name, *args, *kwargs.values()):
+            raise Unrelated("it drops an imaginary part")
         if name in ("getitem", "setitem"):
             cut = self._indexed_dims(*args[:2])
         elif name in ("chunk", "split", "unbind", "narrow"):
@@ -136,6 +139,13 @@ class SlicingSandbox(Sandbox):
         skipped = [slice(None)] * (tensor.dim() - len(items) + 1)
         items = [part for item in items for part in (skipped if item is ... else [item])]
         return [dim for dim, item in enumerate(items) if not _takes_all(item, tensor.shape[dim])]
+
+
+def _makes_real(cast: str, tensor: Tensor, *options: Any) -> bool:
+    wanted = [getattr(torch, cast, None), *(getattr(each, "dtype", each) for each in options)]
+    return tensor.is_complex() and any(
+        isinstance(dtype, torch.dtype) and not dtype.is_complex for dtype in wanted
+    )
 
 
 def _takes_all(item: int | slice, size: int) -> bool:
