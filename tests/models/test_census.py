@@ -12,6 +12,7 @@ import normkern as nk
 
 from . import census
 from .compare import Launches, assert_same, normal, transposed, twins
+from .tiny import language
 
 # Of the input, then of the parameters.
 DTYPES = [
@@ -86,6 +87,7 @@ def test_each_way_of_writing_a_norm(name, device):
     if model == "diffusers":
         module = pytest.importorskip("diffusers.models.normalization")
     else:
+        language.skip_if_it_cannot_import(cls)
         module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
     reached = [check_instance(norm, device) for norm in census.instances(getattr(module, cls))]
     assert any(reached)

@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -35,8 +36,16 @@ ROLES = {
 }
 
 
+def skip_if_it_cannot_import(name):
+    """In transformers 5.17 these models use `torch.jit.script`, which torch 2.16 lacks."""
+    is_old = transformers.__version__.startswith("5.17.")
+    if is_old and name.startswith(("Deberta", "GPTBigCode")) and not hasattr(torch.jit, "script"):
+        pytest.skip("the stock model needs torch.jit.script")
+
+
 def build(name, **changes):
     """The `Tiny` of a model class. `changes` go to its configuration."""
+    skip_if_it_cannot_import(name)
     return of_class(getattr(transformers, name), **changes)
 
 
