@@ -30,7 +30,7 @@ from .formats import (
     stored_stack,
     stored_weight,
 )
-from .test_model import interrupted_at
+from .test_model import interrupted_at, training_losses
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -403,14 +403,7 @@ def test_a_lora_on_the_attention_trains(name, device):
     # In the first block, so that the gradient has to pass through both blocks' experts.
     config = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"], layers_to_transform=[0])
     model = peft.get_peft_model(model, config).train()
-    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
-    for _ in range(12):
-        with torch.enable_grad():
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    losses = training_losses(model, tokens)
     assert losses[-1] < losses[0] - 0.5
 
 

@@ -429,6 +429,18 @@ def test_a_transposed_layer_with_an_adapter_is_left():
     assert sum("expects a transposed weight" in each for each in report.skipped.values()) == 4
 
 
+def training_losses(model, tokens):
+    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
+    for _ in range(12):
+        with torch.enable_grad():
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("format", [nk.NVFP4(), nk.FP8()], ids=["nvfp4", "fp8"])
 def test_a_loras_loss_falls(format, checkpointing, device):
@@ -440,14 +452,7 @@ def test_a_loras_loss_falls(format, checkpointing, device):
     # In the first block, so that every gradient has to pass through quantised layers.
     config = peft.LoraConfig(r=16, target_modules=["v_proj", "up_proj"], layers_to_transform=[0])
     model = peft.get_peft_model(model, config).train()
-    optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
-    for _ in range(12):
-        with torch.enable_grad():
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-            loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    losses = training_losses(model, tokens)
     assert losses[-1] < losses[0] - 0.5
 
 

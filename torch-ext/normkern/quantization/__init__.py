@@ -1,8 +1,9 @@
 """Layers with weights of 8 or 4 bits. Pickles name `linear`, `experts`, `recipes` and `products`.
 
 linear     `QuantizedLinear`
-experts    `QuantizedExperts`
 holder     how that layer holds its weight, and shows it to models and loaders
+joined     several such layers in one launch
+experts    `QuantizedExperts`
 recipes    what differs between the formats
 weight     a layer's codes and scales
 stacks     those of stacked experts

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from types import MethodType
 from typing import Any, Callable
 
 import torch
@@ -23,6 +22,7 @@ from ..ops.experts.operators import routed_experts
 from ..quantized import Quantized
 from . import loaders, stacks, state
 from .decoded import DecodedWeight, following
+from .linear import change_class
 from .moving import sparing_buffers
 from .recipes import Recipe
 from .stacks import DecodedStack, StackSource
@@ -67,7 +67,7 @@ class QuantizedExperts(nn.Module):
         """As `QuantizedLinear.take_over`: `module` itself becomes one, with no values yet."""
         layout, weights = known.layout, weights_of(module, known.layout)
         module._stock = type(module), module._modules
-        _change_class(module, cls)
+        change_class(module, cls)
         module._parameters = {name: module._parameters[name] for name in layout.names[2:] if name}
         # The activation no longer runs, so a hook on it or another one would be ignored.
         module._modules = {}
@@ -233,7 +233,7 @@ class QuantizedExperts(nn.Module):
         """For a state dict whose experts were left in 16 bits, as 0.1.0 left them all."""
         weights = {name: getattr(self, name).decoded() for name in self.weight_names.values()}
         (cls, self._modules), self._buffers = self._stock, {}
-        _change_class(self, cls)
+        change_class(self, cls)
         for name in QuantizedExperts.__annotations__.keys() - {"is_transposed"}:
             del vars(self)[name]
         for name, weight in weights.items():
@@ -243,12 +243,6 @@ class QuantizedExperts(nn.Module):
         for callback in state.before_saving:
             callback()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-
-
-def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
-    module.__class__ = cls
-    if "_old_forward" in vars(module):  # What accelerate's hook calls.
-        vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
 def weights_of(module: nn.Module, layout: Layout) -> dict[str, Tensor]:

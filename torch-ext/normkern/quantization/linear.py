@@ -69,11 +69,9 @@ class QuantizedLinear(WeightHolder):
         bring it back.
         """
         outline = torch.empty(matrix.shape, dtype=matrix.dtype, device="meta")
-        linear.__class__ = cls
+        change_class(linear, cls)
         linear.out_features, linear.in_features = matrix.shape
         linear._parameters = {"bias": linear.bias}
-        if "_old_forward" in vars(linear):  # What accelerate's hook calls.
-            linear._old_forward = MethodType(cls.forward, linear)
         linear._use(recipe, outline.dtype)
         linear.hold(recipe.encode_weight(outline))
 
@@ -159,6 +157,12 @@ class QuantizedLinear(WeightHolder):
         multiply = self.recipe.product if data.is_cuda or data.is_meta else products.dequantized
         assert multiply is not None
         return multiply(operands[0], self._operand(), bias, dtype).view(shape)
+
+
+def change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    module.__class__ = cls
+    if "_old_forward" in vars(module):  # What accelerate's hook calls.
+        vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
 def _quantize_and_multiply(input: Tensor, *args: Any) -> Tensor:

@@ -23,7 +23,7 @@ from ...quantized import Quantized
 from .. import siblings
 from ..choice import Choice
 from ..selection import is_conv1d, matrix_of, obstacle
-from .sources import Reader, Source, shape_of
+from .sources import Reader, Source, owner_of, shape_of
 from .withholding import Withheld
 
 
@@ -41,9 +41,9 @@ class Filler:
         progress = Progress("normkern: loading weights", len(batches), is_shown=shows_progress)
         for sources in batches:
             waiting -= set(map(self.model.get_submodule, self._receive(sources)))
-            owners = {_owner(target) for source in sources for target in source.targets}
+            owners = {owner_of(target) for source in sources for target in source.targets}
             arrived = waiting.intersection(map(self.model.get_submodule, owners))
-            parents = {self.model.get_submodule(_owner(owner)) for owner in owners}
+            parents = {self.model.get_submodule(owner_of(owner)) for owner in owners}
             self._quantize(arrived, parents, choice)
             waiting -= arrived
             progress.advance()
@@ -61,7 +61,7 @@ class Filler:
         """Layers that may share a scale are a batch. The largest go first, while there is room."""
         batches = defaultdict(list)
         for source in self.withheld.sources:
-            batches[siblings.set_of(_owner(source.targets[0]))].append(source)
+            batches[siblings.set_of(owner_of(source.targets[0]))].append(source)
 
         def size(sources: list[Source]) -> int:
             return sum(self.model.get_parameter(x).numel() for s in sources for x in s.targets)
@@ -73,16 +73,16 @@ class Filler:
         quantized: dict[str, dict[str, Quantized]] = defaultdict(dict)
         stored_as = {}
         for source in sources:
-            if isinstance(self.model.get_submodule(_owner(source.targets[0])), QuantizedLinear):
+            if isinstance(self.model.get_submodule(owner_of(source.targets[0])), QuantizedLinear):
                 continue  # The model has this layer under two names.
             for name, value in self.reader.read(source).items():
                 if isinstance(value, Quantized):
-                    quantized[_owner(name)][name] = value
-                    stored_as[_owner(name)] = _owner(source.keys[0])
+                    quantized[owner_of(name)][name] = value
+                    stored_as[owner_of(name)] = owner_of(source.keys[0])
                 else:
                     self._set(name, value)
                     if self.withheld.is_quantized(source):
-                        self.decoded[_owner(name)] = "its parts cannot be joined as codes"
+                        self.decoded[owner_of(name)] = "its parts cannot be joined as codes"
         for owner, weights in quantized.items():
             if owner in self.experts:
                 reason = self._keep_stacks(owner, weights)
@@ -92,7 +92,7 @@ class Filler:
                 self.decoded[owner] = reason
                 for name, weight in weights.items():
                     self._set(name, self.reader.decoded(name, weight))
-        return [_owner(x) for s in sources if self.withheld.is_quantized(s) for x in s.targets]
+        return [owner_of(x) for s in sources if self.withheld.is_quantized(s) for x in s.targets]
 
     def _set(self, name: str, values: Tensor) -> None:
         owner, _, last = name.rpartition(".")
@@ -165,7 +165,3 @@ def _misfit(weight: Quantized) -> str | None:
     if group and scale is not None and scale.shape[-1] * group != width:
         return f"its scales do not each cover {group} columns"
     return recipe_for(format, weight_only=True).misfit(width, rows)
-
-
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]

@@ -65,7 +65,7 @@ class Reader(NamedTuple):
         if stored and stored.is_fp8_stack and (source.join is None or source.transposes):
             is_as_held = self.files.headers[stored.codes].shape == outline.shape
             transpose = self.is_transposed(first) == is_as_held
-            found = {first: stored.read(self.device, _module_name(first), transpose)}
+            found = {first: stored.read(self.device, owner_of(first), transpose)}
         elif (places := self._places_in_stack(source)) is not None:
             found = {first: self._stacked(source, places)}
         else:
@@ -79,8 +79,8 @@ class Reader(NamedTuple):
         return values.mT.contiguous() if self.is_transposed(name) else values
 
     def is_transposed(self, name: str) -> bool:
-        module = self.model.get_submodule(_module_name(name))
-        if known := self.experts.get(_module_name(name)):
+        module = self.model.get_submodule(owner_of(name))
+        if known := self.experts.get(owner_of(name)):
             return known.layout.is_transposed
         return is_conv1d(module) or getattr(module, "is_transposed", False)
 
@@ -89,7 +89,7 @@ class Reader(NamedTuple):
 
     def _read_one(self, key: str, target: str) -> Tensor | Quantized:
         if key in self.stored:
-            return self.stored[key].read(self.device, _module_name(target))
+            return self.stored[key].read(self.device, owner_of(target))
         return self.files.read(key, self.device).to(self._outline(target).dtype)
 
     def _places_in_stack(self, source: Source) -> Tensor | None:
@@ -165,7 +165,7 @@ def of_experts(
     sources, found = [], defaultdict(list)
 
     def module_at(prefix: str) -> str | None:
-        renamed = prefix if prefix in experts else _module_name(rename(f"{prefix}.down_proj"))
+        renamed = prefix if prefix in experts else owner_of(rename(f"{prefix}.down_proj"))
         return renamed if renamed in experts else None
 
     for key in keys:
@@ -222,5 +222,6 @@ def _absent_experts(keys: list[str], count: int) -> list[str]:
     return sorted({f"{a}{number}{b}" for a, b in kinds for number in range(count)} - set(keys))
 
 
-def _module_name(name: str) -> str:
+def owner_of(name: str) -> str:
+    """The name of the module that holds this tensor or module."""
     return name.rpartition(".")[0]

@@ -155,8 +155,7 @@ def find(files: Files, schemes: Schemes) -> dict[str, Stored]:
     found = {}
     for key, header in files.headers.items():
         name = _PACKED.sub("", key)
-        has_scale = any(name + ending in files.headers for ending in _SCALES)
-        if header.dtype not in FLOAT_DTYPES and (has_scale or name != key):
+        if header.dtype not in FLOAT_DTYPES and (scale_of(name, files) or name != key):
             found[name] = Stored(files, name, key, schemes)
     _refuse_further_tensors(files, found)
     return found

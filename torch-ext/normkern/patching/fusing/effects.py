@@ -21,6 +21,7 @@ from ..._probe.isolation import isolated
 from ...quantization import joined
 from ...quantization.linear import QuantizedLinear
 from ..steps.norm_calls import is_absorbable
+from ..steps.quantized import is_bare_layer
 
 # By class, the forward that is known to write to nothing.
 READING_MODULES = {
@@ -33,13 +34,12 @@ _PLAIN_SEQUENCES = (tuple, list, torch.Size, Tensor)
 
 call_linear = guards.direct_linear("call_linear", QuantizedLinear, otherwise="module(x)")
 try_linear = guards.direct_linear("try_linear", QuantizedLinear, otherwise="None")
-_is_bare_layer = guards.of_bare(QuantizedLinear)
 
 
 def try_together(x: Tensor, *layers: Any) -> dict[int, Tensor] | None:
     """The result of each quantised layer by its position, if one launch can give them all."""
     for layer in layers:
-        if not _is_bare_layer(None, layer):
+        if not is_bare_layer(None, layer):
             return None
     try:
         results = joined.side_by_side(x, layers)

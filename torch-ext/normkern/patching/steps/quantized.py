@@ -82,7 +82,7 @@ def _check_for(format: Format | None) -> Check:
     return as_product
 
 
-_is_bare = guards.of_bare(QuantizedLinear)
+is_bare_layer = guards.of_bare(QuantizedLinear)
 _FORWARD = QuantizedLinear.forward
 
 
@@ -90,6 +90,6 @@ def as_product(owner: nn.Module, layer: Any) -> tuple[int, Tensor | None] | None
     """A plan may depend on the shape of the result, and on whether that needs a gradient."""
     # The slower test gives both passes of a checkpoint one answer, so that they fuse alike.
     is_ours = type(layer) is QuantizedLinear and QuantizedLinear.forward is _FORWARD
-    if is_ours and (_is_bare(owner, layer) or hooks.is_bare(layer)) and layer.weight_only:
+    if is_ours and (is_bare_layer(owner, layer) or hooks.is_bare(layer)) and layer.weight_only:
         return layer.out_features, layer._parameters["bias"]
     return None
