@@ -30,6 +30,13 @@ bool has_few_rows(const Workload& work, const DeviceLimits& device) {
   return !work.persistent && chunks <= int64_t{device.multiprocessors} * kMaxThreads;
 }
 
+// The same for a persistent kernel. Its time otherwise goes to partial sums and barriers.
+bool has_few_short_rows(const Workload& work, const DeviceLimits& device) {
+  constexpr int kShortRow = 1024;
+  return work.persistent && work.width <= kShortRow &&
+         work.rows * work.width <= int64_t{device.multiprocessors} * kMediumBlock * kChunk;
+}
+
 // Each persistent block writes a row of partial sums, which costs as much as a row of the input.
 // So if all rows run at once, the teams of a multiprocessor share one block where they can.
 int teams_in_one_pass(const Workload& work, int team, Tiling tiling, const DeviceLimits& device) {
@@ -118,9 +125,15 @@ std::optional<Plan> lay_out(const Workload& work, Tiling tiling, const DeviceLim
 }
 
 // Lower is faster.
-double cost(const Workload& work, int slots, const Plan& plan, const DeviceLimits& device) {
+double cost(const Workload& work, Tiling tiling, const Plan& plan, const DeviceLimits& device) {
   // Every thread has a fixed amount of work, worth about this many chunks.
   constexpr double kOverhead = 2.5;
+  const int slots = tiling.slots;
+  // Blocks that cannot share a multiprocessor leave it idle whenever their cluster meets. If it
+  // meets twice, as in a LayerNorm, then reading the row again is faster.
+  const bool idles = plan.clustered && 2 * plan.threads > tiling.resident_threads;
+  if (work.can_stream && idles && work.reductions > 1) return INFINITY;
+  if (has_few_short_rows(work, device)) return slots + kOverhead;
   if (has_few_rows(work, device)) {
     const int64_t blocks = ceil_div(work.rows, plan.rows_per_block) * plan.blocks_per_row;
     const int64_t sharing = ceil_div(blocks, device.multiprocessors) * plan.rows_per_block;
@@ -158,7 +171,7 @@ std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Ti
   for (const Tiling& tiling : choices) {
     const std::optional<Plan> plan = lay_out(work, tiling, device);
     if (!plan) continue;
-    if (const double estimate = cost(work, tiling.slots, *plan, device); estimate < lowest) {
+    if (const double estimate = cost(work, tiling, *plan, device); estimate < lowest) {
       lowest = estimate;
       best = with_row_groups(*plan, work, tiling, device);
       best->rows_at_once = int64_t{device.multiprocessors} * tiling.resident_threads /

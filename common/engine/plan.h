@@ -39,6 +39,7 @@ struct Workload {
   bool writes_fp32 = false;        // Each such store fills half of its sectors, and takes longer.
   bool persistent = false;         // Whether a few blocks should loop over the rows.
   bool saturates_dram = false;     // Whether its own loads do, so that prefetching only costs.
+  bool can_stream = false;         // Whether a fast streamed kernel takes what is not kept.
 };
 
 // The teams that a kernel is compiled for. The fewer kinds, the fewer instructions it runs.
@@ -70,7 +71,8 @@ struct Plan {
 };
 
 // The fastest plan that keeps each row in registers, with one of the tilings that a kernel is
-// compiled for; the earlier wins a tie. There is none if the rows are too wide.
+// compiled for; the earlier wins a tie. There is none if the rows are too wide to keep, or
+// if they are faster streamed.
 std::optional<Plan> plan_resident(const Workload& work, std::initializer_list<Tiling> choices,
                                   const DeviceLimits& device);
 

@@ -50,20 +50,14 @@ class BackwardCall {
     if constexpr (kIs16Bit<T>) {
       // With four slots there are registers for a bias or a residual, but not for both.
       constexpr unsigned kEither = Statistics::kUsuallyBiased ? kBias : kResidual;
-      if (!has_few_short_rows() && at_once<Aligned, T, T, kEither, BackwardNarrow, BackwardWide>())
+      if (launch_.prefers_to<BackwardLean, BackwardNarrow, BackwardWide>() &&
+          at_once<Aligned, T, T, kEither, BackwardNarrow, BackwardWide>()) {
         return true;
+      }
       // The usual mixtures: an fp32 residual, and an fp32 result under autocast.
       if (two_slots<float, T>() || two_slots<T, float>()) return true;
     }
     return two_slots<T, T>();
-  }
-
-  // The time is then that of one thread, and four slots would give it twice the work of two.
-  bool has_few_short_rows() const {
-    constexpr int kFewColumns = 2048;  // For each multiprocessor.
-    const Shape& shape = launch_.shape;
-    return shape.width <= BackwardNarrow::kSlots * kWarp * kChunk &&
-           shape.rows * shape.width <= int64_t{launch_.device.multiprocessors} * kFewColumns;
   }
 
   template <class T, unsigned kFeatures>

@@ -24,6 +24,13 @@ struct NormCall {
                                         args.summed, args.input_scale, args.gate),
                             stream)) {}
 
+  // For kernels that have a streamed one of their own kind after them.
+  NormCall unless_streaming_pays() const {
+    NormCall call = *this;
+    call.launch.work.can_stream = true;
+    return call;
+  }
+
   template <class Op, class Store, class... Choices>
   bool aligned() const {
     return accepts<Op, Store>() && launch.aligned_rows<Choices...>(pipeline<Op, Store>());
@@ -81,10 +88,9 @@ bool try_plain_norm(const NormCall& call) {
   if constexpr (kIs16Bit<T>) {
     using ForRaggedRows = Norm<Statistics, T, T, T, kBiased ? kBias : kBare>;
     const bool narrow = call.launch.shape.width <= 16 * kChunk;
-    // Beyond this a LayerNorm's blocks cannot share multiprocessors, and reading twice is faster.
-    const bool kept = !kBiased || call.launch.shape.width <= 65536;
-    return (kept && call.aligned<Bare, Store, Narrow, NarrowInThirds, Medium<Statistics>,
-                                 Wide<Statistics>>()) ||
+    return call.unless_streaming_pays()
+               .aligned<Bare, Store, Narrow, NarrowInThirds, Medium<Statistics>,
+                        Wide<Statistics>>() ||
            call.streamed<Streamed, Store, Endless<T>>() ||
            (narrow && call.ragged<ForRaggedRows, Store, RaggedNarrow<Statistics>>()) ||
            call.ragged<ForRaggedRows, Store, RaggedMedium, RaggedWide<Statistics>>() ||
