@@ -1,14 +1,14 @@
 #include <cmath>
 
-#include "common/activations.cuh"
 #include "common/norm/columns.cuh"
 #include "groupnorm/groupnorm.h"
+#include "groupnorm/silu.cuh"
 
 namespace normkern {
 namespace {
 
 // Without its own options it has the bits of `rmsnorm`.
-template <class T>
+template <class T, class Parameter>
 struct ChannelNorm {
   NormArgs args;
   ChannelOptions options;
@@ -27,77 +27,90 @@ struct ChannelNorm {
     if (!options.clamps) {
       return {{}, map([&](float sum) { return rsqrtf(fmaf(sum, inverse_width, eps)); }, squares)};
     }
+    // An infinite length would make a NaN in `divide`. The largest finite one has a factor of zero.
     const auto length_of = [&](float sum) {
       const float length = at_least(sqrtf(sum), eps);
-      return options.rounds_length ? rounded({{length}}).at[0] : length;
+      return at_most(options.rounds_length ? unpack(rounded({{length}})).at[0] : length, FLT_MAX);
     };
     const Floats<kPixels> length = map(length_of, squares);
-    return {length, map([](float value) { return __frcp_rn(value); }, length)};
+    return {length, map([](float value) { return reciprocal_of_normal(value); }, length)};
   }
 
-  template <int kPixels>
-  NORMKERN_DEVICE Values result(const Values& x, const Scale<kPixels>& scale, const Values& w,
-                                const Values& b) const {
+  // Turns chunks of the input into their results. `weight(i)` and `bias(i)` go with chunk `i`.
+  // Each step takes all chunks, so that a call runs few branches and its code lies together.
+  template <int kCount, int kPixels, class Weight, class Bias>
+  NORMKERN_DEVICE void normalize(Chunks<T, kCount>& chunks, const Scale<kPixels>& scale,
+                                 Weight weight, Bias bias) const {
+    const auto step = [&](auto function) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) chunks.at[i] = function(kept_packed(chunks.at[i]), i);
+    };
     const Values length = spread(scale.length), factor = spread(scale.factor);
-    const Values y =
-        args.options.stepwise ? stepwise(x, length, factor, w, b) : at_once(x, factor, w, b);
-    return options.silu ? activate(Silu{}, rounded(y)) : y;
+    if (!args.options.stepwise) {
+      step([&](auto x, int i) { return at_once(unpack(x), factor, weight(i), bias(i)); });
+    } else {
+      if (options.clamps) {
+        step([&](auto x, int) { return over_length(unpack(x), length, factor); });
+      } else {
+        step([&](auto x, int) { return rounded(unpack(x) * factor); });
+      }
+      if constexpr (kIs16Bit<Parameter>) {
+        if (args.weight) step([&](auto y, int i) { return y * weight(i); });
+        if (args.bias) step([&](auto y, int i) { return y + bias(i); });
+      } else {
+        step([&](auto y, int i) { return with_parameters(unpack(y), weight(i), bias(i)); });
+      }
+    }
+    if (options.silu) step([&](auto y, int) { return silu_of(y, args.input.dtype); });
   }
 
-  // A tile's chunks run along the pixels, and so do those of its results.
-  NORMKERN_DEVICE void run(Column& column, const ColumnTile<T>& tile) const {
+ private:
+  using Parameters = Chunk<Parameter>;
+
+  NORMKERN_DEVICE Chunk<T> rounded(const Values& values) const {
+    return pack<T>(values, args.input.dtype);
+  }
+
+  NORMKERN_DEVICE Chunk<T> at_once(Values x, Values factor, Parameters w, Parameters b) const {
+    if (options.clamps) factor = factor * root_of_width;
+    if (args.weight) x = x * unpack(w);
+    return rounded(args.bias ? multiply_add(x, factor, unpack(b)) : x * factor);
+  }
+
+  NORMKERN_DEVICE Chunk<T> over_length(const Values& x, const Values& length,
+                                       const Values& factor) const {
+    const auto quotient = [](auto... operands) { return divide(operands...); };
+    return rounded(unpack(rounded(map(quotient, x, length, factor))) * root_of_width);
+  }
+
+  NORMKERN_DEVICE Chunk<T> with_parameters(Values y, Parameters w, Parameters b) const {
+    if (args.weight) y = y * unpack(w);
+    if (!args.bias) return rounded(y);
+    const bool is_promoted = args.weight && args.weight.dtype == DType::kFloat32;
+    return rounded((is_promoted ? y : unpack(rounded(y))) + unpack(b));
+  }
+};
+
+// A tile's chunks run along the pixels, and so do those of its results.
+template <class T, class Parameter>
+struct ChannelsInColumns {
+  static constexpr int kRegisters = kIs16Bit<Parameter> ? 64 : 128;
+  ChannelNorm<T, Parameter> norm;
+
+  NORMKERN_DEVICE void run(Column& column, ColumnTile<T>& tile) const {
+    const Chunk<Parameter> weight = pack<Parameter>(tile.of_channels(norm.args.weight));
+    const Chunk<Parameter> bias = pack<Parameter>(tile.of_channels(norm.args.bias));
     const Values squares = column.sum([&](Slot) {
       Values sums;
 #pragma unroll
       for (int p = 0; p < kChunk; ++p) sums.at[p] = dot(tile.pixel(p), tile.pixel(p));
       return sums;
     });
-    const auto scale = scale_for(squares, column.inverse_width());
-    // Unrolled, the formula would not fit the instruction cache. So the channels move up instead.
-    Chunks<T, kChunk> x = tile.channels;
-    Values w = tile.weight, b = tile.bias;
-#pragma unroll 1
-    for (int start = 0; start < kChunk; start += 2) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Values y =
-            result(unpack(x.at[i]), scale, spread(Floats<1>{w.at[i]}), spread(Floats<1>{b.at[i]}));
-        tile.store_channel(start + i, pack<T>(y));
-      }
-#pragma unroll
-      for (int i = 0; i + 2 < kChunk; ++i) {
-        x.at[i] = x.at[i + 2];
-        w.at[i] = w.at[i + 2];
-        b.at[i] = b.at[i + 2];
-      }
-    }
-  }
-
- private:
-  NORMKERN_DEVICE Values rounded(const Values& values) const {
-    return round_to<T>(values, args.input.dtype);
-  }
-
-  NORMKERN_DEVICE Values at_once(Values x, Values factor, const Values& w, const Values& b) const {
-    if (options.clamps) factor = factor * root_of_width;
-    if (args.weight) x = x * w;
-    return args.bias ? multiply_add(x, factor, b) : x * factor;
-  }
-
-  NORMKERN_DEVICE Values stepwise(const Values& x, const Values& length, const Values& factor,
-                                  const Values& w, const Values& b) const {
-    Values y = x * factor;
-    if (options.clamps) {
-      // One step of Newton's makes it the quotient. fminf drops the NaN of an infinite length.
-      const auto refined = [](float value, float quotient, float divisor, float reciprocal) {
-        return fmaf(fminf(fmaf(-divisor, quotient, value), FLT_MAX), reciprocal, quotient);
-      };
-      y = rounded(map(refined, x, y, length, factor)) * root_of_width;
-    }
-    if (args.weight) y = rounded(y) * w;
-    if (!args.bias) return y;
-    const bool is_promoted = args.weight && args.weight.dtype == DType::kFloat32;
-    return (is_promoted ? y : rounded(y)) + b;
+    const auto scale = norm.scale_for(squares, column.inverse_width());
+    norm.normalize(
+        tile.channels, scale, [&](int i) { return filled_with(weight, i); },
+        [&](int i) { return filled_with(bias, i); });
+    tile.store_channels();
   }
 };
 
@@ -106,7 +119,7 @@ struct ChannelsInRows : ProgramDefaults {
   static constexpr int kRegisters = kIs16Bit<Parameter> ? 64 : 128;
   static constexpr int kSm12xRegisters = 72;
   Operand out;
-  ChannelNorm<T> norm;
+  ChannelNorm<T, Parameter> norm;
 
   template <class Row>
   NORMKERN_DEVICE auto open(Row& row) const {
@@ -122,7 +135,10 @@ struct ChannelsInRows : ProgramDefaults {
           const auto scale = norm.scale_for(squares, row.inverse_width());
           row.sweep([&] {
             write([&](Slot slot) {
-              return norm.result(unpack(x(slot)), scale, unpack(weight(slot)), unpack(bias(slot)));
+              Chunks<T, 1> chunk{x(slot)};
+              norm.normalize(
+                  chunk, scale, [&](int) { return weight(slot); }, [&](int) { return bias(slot); });
+              return chunk.at[0];
             });
           });
         };
@@ -155,8 +171,13 @@ void channel_rmsnorm(const NormArgs& args, const ChannelOptions& options, const 
 
 void channel_rmsnorm_columns(const NormArgs& args, const ChannelOptions& options,
                              const Columns& columns, Stream stream) {
-  run_on_columns(columns, stream, [&](auto type) {
-    return ChannelNorm<decltype(type)>{args, options, root_of(columns.shape.channels)};
+  with_type(args.input.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto run = [&](auto parameter) {
+      using Op = ChannelsInColumns<T, decltype(parameter)>;
+      run_on_columns<T>(columns, stream, Op{{args, options, root_of(columns.shape.channels)}});
+    };
+    holds<T>(args.weight) && holds<T>(args.bias) ? run(type) : run(float{});
   });
 }
 

@@ -1,9 +1,9 @@
 // What GroupNorm does to an element, once the moments of its group are known.
 #pragma once
 
-#include "common/activations.cuh"
 #include "common/engine/pieces.cuh"
 #include "groupnorm/groupnorm.h"
+#include "groupnorm/silu.cuh"
 
 namespace normkern {
 
@@ -36,7 +36,7 @@ struct Affine {
 
   NORMKERN_DEVICE Chunk<T> result(const Values& x, bool silu) const {
     const Chunk<T> y = before_activation(x);
-    return silu ? pack<T>(activate(Silu{}, unpack(y))) : y;
+    return silu ? silu_of(y) : y;
   }
 
  private:

@@ -6,8 +6,9 @@
 namespace normkern {
 
 void rmsnorm_columns(const NormArgs& args, const Columns& columns, Stream stream) {
-  run_on_columns(columns, stream, [&](auto type) {
-    return EachPixel<Norm<RootMeanSquare, decltype(type), decltype(type), Any, kBias>>{{args}};
+  with_type(args.input.dtype, [&](auto type) {
+    using T = decltype(type);
+    run_on_columns<T>(columns, stream, EachPixel<T, Norm<RootMeanSquare, T, T, Any, kBias>>{{args}});
   });
 }
 

@@ -127,15 +127,19 @@ NORMKERN_DEVICE Chunk<T> operator*(Chunk<T> a, const Chunk<T>& b) {
   }
 }
 
-// T(a + b), for a 16-bit T. fp32 has so many more bits that rounding to it first changes nothing.
+// T(a + b). fp32 has so many more bits than a 16-bit T that rounding to it first changes nothing.
 template <class T>
 NORMKERN_DEVICE Chunk<T> operator+(Chunk<T> a, const Chunk<T>& b) {
+  if constexpr (kIs16Bit<T>) {
 #pragma unroll
-  for (int i = 0; i < Chunk<T>::kWords; ++i) {
-    a.words[i] = bit_cast<uint32_t>(
-        __hadd2_rn(bit_cast<PairOf<T>>(a.words[i]), bit_cast<PairOf<T>>(b.words[i])));
+    for (int i = 0; i < Chunk<T>::kWords; ++i) {
+      a.words[i] = bit_cast<uint32_t>(
+          __hadd2_rn(bit_cast<PairOf<T>>(a.words[i]), bit_cast<PairOf<T>>(b.words[i])));
+    }
+    return a;
+  } else {
+    return bit_cast<Chunk<T>>(unpack(a) + unpack(b));
   }
-  return a;
 }
 
 template <class T>

@@ -99,4 +99,14 @@ NORMKERN_DEVICE float approximate_reciprocal(float value) {
 #endif
 }
 
+// Within two units in the last place, in one instruction. Subnormal results become zero.
+NORMKERN_DEVICE float approximate_exp2(float value) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return exp2f(value);
+#endif
+}
+
 }  // namespace normkern

@@ -70,6 +70,26 @@ NORMKERN_DEVICE void insert(Chunk<T>& chunk, int to, const Chunk<T>& source, int
   }
 }
 
+// Every element is element `i` of `source`.
+template <class T>
+NORMKERN_DEVICE Chunk<T> filled_with(const Chunk<T>& source, int i) {
+  const uint32_t word =
+      kIs16Bit<T> ? __byte_perm(source.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010) : source.words[i];
+  Chunk<T> chunk;
+#pragma unroll
+  for (uint32_t& each : chunk.words) each = word;
+  return chunk;
+}
+
+// Keeps the compiler from holding a chunk's values in fp32 since their last use, in twice the
+// registers.
+template <class T>
+NORMKERN_DEVICE Chunk<T> kept_packed(Chunk<T> chunk) {
+#pragma unroll
+  for (uint32_t& word : chunk.words) asm volatile("" : "+r"(word));
+  return chunk;
+}
+
 struct ColumnGrid {
   Planes input, out;
   PlaneShape shape;
@@ -84,9 +104,14 @@ template <class T>
 struct ColumnTile {
   const ColumnGrid& grid;
   Chunks<T, kChunk> channels;
-  Values weight, bias;  // Of each channel.
   T* to;
-  int live_channels, live_pixels;
+  int first_channel, live_channels, live_pixels;
+
+  // A parameter's element for each channel. They are zeros if it is absent.
+  NORMKERN_DEVICE Values of_channels(const Operand& parameter) const {
+    if (!parameter) return {};
+    return gather<kChunk>(parameter, 0.0f, [&](int i) { return first_channel + i; });
+  }
 
   NORMKERN_DEVICE Values pixel(int p) const {
     Values x;
@@ -95,10 +120,16 @@ struct ColumnTile {
     return x;
   }
 
-  // For a result with dense pixels.
-  NORMKERN_DEVICE void store_channel(int i, const Chunk<T>& result) const {
-    const Piece<T> piece{to + i * grid.out.channel_stride, i < live_channels ? live_pixels : 0};
-    store_piece(grid.stores_vectors, piece, result);
+  // For a result with dense pixels, once it has replaced `channels`.
+  NORMKERN_DEVICE void store_channels() const {
+    const auto store = [&](bool has_vectors) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const Piece<T> piece{to + i * grid.out.channel_stride, i < live_channels ? live_pixels : 0};
+        store_piece(has_vectors, piece, channels.at[i]);
+      }
+    };
+    grid.stores_vectors ? store(true) : store(false);
   }
 
   // For one with dense channels.
@@ -109,31 +140,32 @@ struct ColumnTile {
 };
 
 // Gives a tile's pixels to a `Norm`, one after the other.
-template <class Norm>
+template <class T, class Norm>
 struct EachPixel : Norm {
-  template <class T>
+  static constexpr int kRegisters = kIs16Bit<T> ? 96 : 128;
+
   NORMKERN_DEVICE void run(Column& column, ColumnTile<T>& tile) const {
+    const Values weight = tile.of_channels(this->args.weight);
+    const Values bias = tile.of_channels(this->args.bias);
     const bool transposes = tile.grid.out.pixel_stride != 1;
 #pragma unroll
     for (int p = 0; p < kChunk; ++p) {
       const auto rows = [&](Slot) { return pack<float>(tile.pixel(p)); };
       Chunk<T> result;
       this->normalize(
-          column, rows, /*gate=*/rows, [&](Slot) { return as_any(tile.weight); },
-          [&](Slot) { return as_any(tile.bias); },
+          column, rows, /*gate=*/rows, [&](Slot) { return as_any(weight); },
+          [&](Slot) { return as_any(bias); },
           [&](auto normed) { result = pack<T>(normed(column.slot())); });
       if (transposes) tile.store_pixel(p, result);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) insert(tile.channels.at[i], p, result, i);
     }
-    if (transposes) return;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) tile.store_channel(i, tile.channels.at[i]);
+    if (!transposes) tile.store_channels();
   }
 };
 
 template <class T, class Op>
-__global__ void __maxnreg__(kIs16Bit<T> && !kIsSm12x ? 96 : 128)
+__global__ void __maxnreg__(kIsSm12x ? 128 : Op::kRegisters)
     column_kernel(const __grid_constant__ ColumnGrid grid, const __grid_constant__ Op op) {
   const unsigned plane = grid.by_tiles.divide(blockIdx.x), outer = grid.by_inner.divide(plane);
   const int64_t inner = plane - outer * grid.shape.outer[0];
@@ -149,20 +181,18 @@ __global__ void __maxnreg__(kIs16Bit<T> && !kIsSm12x ? 96 : 128)
   const auto piece = [&](int i) {
     return Piece<T>{from + i * grid.input.channel_stride, i < channels ? pixels : 0};
   };
-  const auto own = [&](int i) { return channel + i; };
   ColumnTile<T> tile{grid,
                      load_pieces<T, kChunk>(grid.loads_vectors, piece),
-                     gather<kChunk>(op.args.weight, 0.0f, own),
-                     gather<kChunk>(op.args.bias, 0.0f, own),
                      grid.out.at<T>(inner, outer, channel, pixel),
+                     channel,
                      channels,
                      pixels};
   op.run(column, tile);
 }
 
-// `make_op` takes a value of the input's type, and gives something like `EachPixel`.
-template <class MakeOp>
-void run_on_columns(const Columns& call, Stream stream, MakeOp make_op) {
+// `T` is the input's type, and `Op` is something like `EachPixel`.
+template <class T, class Op>
+void run_on_columns(const Columns& call, Stream stream, const Op& op) {
   const PlaneShape& shape = call.shape;
   const int chunks = ceil_div(shape.channels, kChunk);
   // As many pixels side by side as leave a lane for every two warps, in blocks that are small
@@ -184,12 +214,8 @@ void run_on_columns(const Columns& call, Stream stream, MakeOp make_op) {
                         1.0f / shape.channels,
                         call.input.has_vectors(/*of_pixels=*/true, shape),
                         call.out.has_vectors(call.out.has_dense_pixels(), shape)};
-  with_type(call.input.dtype, [&](auto type) {
-    const auto op = make_op(type);
-    Launcher::on(stream).kernel(column_kernel<decltype(type), std::decay_t<decltype(op)>>,
-                                dim3(blocks), dim3(octets, warps() * kWarp / octets), 1, 0, grid,
-                                op);
-  });
+  const dim3 threads(octets, warps() * kWarp / octets);
+  Launcher::on(stream).kernel(column_kernel<T, Op>, dim3(blocks), threads, 1, 0, grid, op);
 }
 
 }  // namespace normkern
