@@ -6,17 +6,19 @@ namespace {
 
 // Of the elements and of their squares. A thread adds them in fp32, but as distances from its own
 // first element, so that it loses nothing to a mean that is far from zero.
+template <bool kIsBiased>
 struct SumTiles {
   static constexpr bool kSums = true;
-  static constexpr int kResidentBlocks = kIsSm12x ? 2 : 4;
+  static constexpr int kResidentBlocks = kIsSm12x ? 2 : kIsBiased ? 3 : 4;
   Sums* partials;
 
   template <class Share>
-  NORMKERN_DEVICE void run(Share& share, const GroupNormArgs& args) const {
+  NORMKERN_DEVICE void run(Share& share, const GroupNormArgs&) const {
     typename Share::PerChannel pivot{}, distances{}, squares{};
     int count = 0;
+    const auto load = share.template input<kIsBiased>();
     share.each_batch([&] {
-      const auto chunks = share.load(args.input);
+      const auto chunks = load();
 #pragma unroll
       for (int i = 0; i < Share::kChannels; ++i) {
         if (count == 0) pivot.at[i] = unpack(chunks.at[0]).at[i];
@@ -54,6 +56,7 @@ struct FindMoments {
   }
 };
 
+template <bool kIsBiased>
 struct Normalize {
   static constexpr bool kSums = false;
   static constexpr int kResidentBlocks = 3;
@@ -62,8 +65,9 @@ struct Normalize {
   template <class Share>
   NORMKERN_DEVICE void run(Share& share, const GroupNormArgs& args) const {
     const auto affine = share.affine();
+    const auto load = share.template input<kIsBiased>();
     share.each_batch([&] {
-      const auto chunks = share.load(args.input);
+      const auto chunks = load();
 #pragma unroll
       for (int i = 0; i < Share::kBatch; ++i) {
         share.store(out, i, affine.result(unpack(chunks.at[i]), args.silu));
@@ -72,12 +76,10 @@ struct Normalize {
   }
 };
 
-}  // namespace
-
-void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, Stream stream) {
-  if (groupnorm_in_rows(args, eps, out, stream)) return;
-  const Pass<SumTiles> sums(args, {});
-  const Pass<Normalize> results(args, {out});
+template <bool kIsBiased>
+void groupnorm_in_tiles(const GroupNormArgs& args, float eps, const Planes& out, Stream stream) {
+  const Pass<SumTiles<kIsBiased>> sums(args, {});
+  const Pass<Normalize<kIsBiased>> results(args, {out});
   Sums* const partials = stream.borrow<Sums>(sums.grid().partials(args.shape));
   const int64_t group_partials = int64_t{args.group_channels()} * sums.grid().tiles;
   sums.run({partials}, stream);
@@ -85,6 +87,16 @@ void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, Stream s
               FindMoments{partials, group_partials, 1.0 / args.group_size(), eps, args.moments},
               stream);
   results.run({out}, stream);
+}
+
+}  // namespace
+
+void groupnorm(const GroupNormArgs& args, float eps, const Planes& out, Stream stream) {
+  if (args.input_bias) {
+    groupnorm_in_tiles<true>(args, eps, out, stream);
+  } else if (!groupnorm_in_rows(args, eps, out, stream)) {
+    groupnorm_in_tiles<false>(args, eps, out, stream);
+  }
 }
 
 }  // namespace normkern

@@ -20,6 +20,9 @@ struct GroupNormArgs {
   Planes input;
   Operand weight, bias;  // Each is dense, or absent.
   Moments* moments;
+  // What a convolution's result still lacks: its bias, and then a shift with a row for each sample.
+  // Each sum is rounded to the input's type. There is no shift without a bias.
+  Operand input_bias, shift;
 
   NORMKERN_ANYWHERE int group_channels() const { return shape.channels / groups; }
   int64_t group_size() const { return group_channels() * shape.pixels; }
@@ -39,6 +42,11 @@ bool groupnorm_in_rows(const GroupNormArgs&, float eps, const Planes& out, Strea
 
 void groupnorm_backward(const GroupNormArgs&, const Planes& grad, const GroupNormGradients&,
                         Stream);
+
+// out = (input + input_bias) + (other + other_bias), with each sum rounded. It is no norm, but it
+// ends the blocks that have one, and walks their tensors in the same tiles.
+void add_with_biases(const GroupNormArgs&, const Planes& other, const Operand& other_bias,
+                     const Planes& out, Stream);
 
 struct ChannelOptions {
   bool silu;

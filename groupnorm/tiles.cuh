@@ -174,6 +174,28 @@ class Share {
     return load_pieces<T, kBatch>(grid_.has_vectors, [&](int i) { return piece(planes, i); });
   }
 
+  // A chunk of each element's addend. An absent one gives -0, which changes no bit of a sum.
+  NORMKERN_DEVICE Chunk<T> addend(Operand by_sample) const {
+    if (place_.exists) by_sample.data += place_.sample * by_sample.stride;
+    const auto channel = [&](int i) { return place_.channel + i; };
+    return pack<T>(spread(gather<kChannels>(by_sample, -0.0f, channel)));
+  }
+
+  // Gives a function that loads a batch of the input, with its bias and its shift.
+  template <bool kIsBiased>
+  NORMKERN_DEVICE auto input() const {
+    if constexpr (kIsBiased) {
+      return [this, bias = addend(args_.input_bias), shift = addend(args_.shift)] {
+        auto chunks = load(args_.input);
+#pragma unroll
+        for (Chunk<T>& chunk : chunks.at) chunk = chunk + bias + shift;
+        return chunks;
+      };
+    } else {
+      return [this] { return load(args_.input); };
+    }
+  }
+
   NORMKERN_DEVICE void prefetch(const Planes& planes) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

@@ -61,6 +61,21 @@ void check_per_channel(const View& view, const View& input, int64_t channels) {
   }
 }
 
+// What is added to each channel of the input: one row for all samples, or a row for each.
+Operand addend(const View& view, const View& input, bool by_sample) {
+  if (!view) return {};
+  check_device(view, input);
+  check_dtype(view, input, Dtypes::kSame);
+  const int64_t rows = view.rows();
+  const bool fits = view.rank == 1 + by_sample && view.width == input.sizes[1] &&
+                    (rows == 1 || rows == input.sizes[0]);
+  if (!fits) refuse(view.name, "must have an element for each channel, not " + shape_of(view));
+  if (view.width > 1 && view.strides[view.rank - 1] != 1) refuse(view.name, "must have dense rows");
+  Operand operand = view.shared_row();
+  operand.stride = rows > 1 ? view.stride_bytes(0) : 0;
+  return operand;
+}
+
 #define NORMKERN_GROUP_INPUTS NORMKERN_NORM_INPUTS, int64_t num_groups, double eps, int64_t flags
 
 class GroupInputs {
@@ -85,26 +100,31 @@ class GroupInputs {
   }
 
   // Returns the moments.
-  Tensor normalize(const View& out) const {
+  Tensor normalize(const View& out, const Operand& input_bias = {},
+                   const Operand& shift = {}) const {
     Tensor moments = input.new_tensor({input.sizes[0], groups_, 2}, aoti_torch_dtype_float32());
     if (input.tensor->numel() == 0) torch::stable::zero_(moments);
-    run(View("grad"), out, moments,
-        [&](auto& args, auto&, auto& to, Stream stream) { groupnorm(args, eps_, to, stream); });
+    run(View("other"), out, [&](GroupNormArgs& args, auto&, auto& to, Stream stream) {
+      args.moments = static_cast<Moments*>(moments.data_ptr());
+      args.input_bias = input_bias;
+      args.shift = shift;
+      groupnorm(args, eps_, to, stream);
+    });
     return moments;
   }
 
-  // Calls `launch(args, grad, out, stream)`, unless the input is empty.
+  // Calls `launch(args, other, out, stream)`, unless the input is empty. `other` is a second tensor
+  // to read, such as a gradient, or is absent.
   template <class Launch>
-  void run(const View& grad_view, const View& out_view, const Tensor& moments,
-           Launch launch) const {
+  void run(const View& other_view, const View& out_view, Launch launch) const {
     if (input.tensor->numel() == 0) return;
     Layout(input).on_device([&](Stream stream) {
-      Addressable x(input), grad(grad_view), out(out_view), w(weight), b(bias);
+      Addressable x(input), other(other_view), out(out_view), w(weight), b(bias);
       GroupNormArgs args{};
-      Planes of_grad, of_out;
+      Planes of_other, of_out;
       const auto arrange = [&] {
         const auto shape =
-            find_planes({{x.view, args.input}, {grad.view, of_grad}, {out.view, of_out}},
+            find_planes({{x.view, args.input}, {other.view, of_other}, {out.view, of_out}},
                         /*channel_dim=*/1, /*keeps_samples=*/true);
         if (!shape) return false;
         args.shape = *shape;
@@ -113,12 +133,12 @@ class GroupInputs {
           const int64_t stride = args.channels_last ? planes.channel_stride : planes.pixel_stride;
           return !planes.data || stride == 1 || (args.channels_last && shape->channels == 1);
         };
-        return fits(args.input) && fits(of_grad) && fits(of_out);
+        return fits(args.input) && fits(of_other) && fits(of_out);
       };
       if (!arrange()) {
         const bool channels_last = input.strides[1] == 1 && input.sizes[1] > 1;
         x.make_dense(channels_last, /*is_read=*/true);
-        grad.make_dense(channels_last, /*is_read=*/true);
+        other.make_dense(channels_last, /*is_read=*/true);
         out.make_dense(channels_last, /*is_read=*/false);
         arrange();
       }
@@ -129,8 +149,7 @@ class GroupInputs {
       args.rounds_moments = flags_ & kRoundsStatistics;
       args.weight = w.view.shared_row();
       args.bias = b.view.shared_row();
-      args.moments = static_cast<Moments*>(moments.data_ptr());
-      launch(args, of_grad, of_out, stream);
+      launch(args, of_other, of_out, stream);
       out.copy_back();
     });
   }
@@ -173,11 +192,38 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> groupnorm_gradients(
   }
   const Operand weights = View("grad_weight", of_weight).shared_row();
   const Operand biases = View("grad_bias", of_bias).shared_row();
-  in.run(grad, {"grad_input", of_input}, moments,
-         [&](auto& args, auto& incoming, auto& out, Stream stream) {
+  in.run(grad, {"grad_input", of_input},
+         [&](GroupNormArgs& args, auto& incoming, auto& out, Stream stream) {
+           args.moments = static_cast<Moments*>(moments.data_ptr());
            groupnorm_backward(args, incoming, {out, weights, biases}, stream);
          });
   return {of_input, of_weight, of_bias};
+}
+
+void biased_groupnorm(NORMKERN_GROUP_INPUTS, Tensor input_bias_tensor,
+                      OptionalTensor shift_tensor) {
+  const GroupInputs in(input, weight, bias, num_groups, eps, flags);
+  const View input_bias("input_bias", input_bias_tensor), shift("shift", shift_tensor);
+  const Operand first = addend(input_bias, in.input, /*by_sample=*/false);
+  const Operand second = addend(shift, in.input, /*by_sample=*/true);
+  check_writes({in.input}, {}, {in.weight, in.bias, input_bias, shift});
+  in.normalize(in.input, first, second);
+}
+
+void biased_add(Tensor input, Tensor input_bias_tensor, Tensor other_tensor,
+                OptionalTensor other_bias_tensor) {
+  const GroupInputs in(input, {}, {}, /*groups=*/1, /*eps=*/0.0, /*flags=*/0);
+  const View input_bias("input_bias", input_bias_tensor), other("other", other_tensor);
+  const View other_bias("other_bias", other_bias_tensor);
+  check_like(other, in.input, Dtypes::kSame);
+  const Operand first = addend(input_bias, in.input, /*by_sample=*/false);
+  const Operand second = addend(other_bias, in.input, /*by_sample=*/false);
+  check_writes({in.input}, {}, {input_bias, other, other_bias});
+  in.run(other, in.input, [&](GroupNormArgs& args, auto& of_other, auto& out, Stream stream) {
+    args.groups = args.shape.channels;  // That gives the smallest tiles.
+    args.input_bias = first;
+    add_with_biases(args, of_other, second, out, stream);
+  });
 }
 
 // These operators take the channels as the input's last dimension.
@@ -233,6 +279,8 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   implement<&groupnorm_new>(library, "groupnorm");
   implement<&groupnorm_out>(library, "groupnorm_out");
   implement<&groupnorm_gradients>(library, "groupnorm_backward");
+  implement<&biased_groupnorm>(library, "biased_groupnorm");
+  implement<&biased_add>(library, "biased_add");
   implement<&channel_rmsnorm_new>(library, "channel_rmsnorm");
   implement<&channel_rmsnorm_out>(library, "channel_rmsnorm_out");
 }

@@ -27,6 +27,7 @@ __all__ = [
     "attention_backend",
     "base_of",
     "call_cuda_kernel",
+    "convolves_with_cudnn",
     "is_any_autocast_enabled",
     "is_exporting",
     "jit_tracing_state",
@@ -87,6 +88,14 @@ def register_dataclass(cls: type, name: str) -> None:
 def attention_backend(*tensors: Tensor, enable_gqa: bool) -> SDPBackend:
     """The one that `scaled_dot_product_attention` would choose for these arguments."""
     return SDPBackend(torch._fused_sdp_choice(*tensors, enable_gqa=enable_gqa))  # type: ignore[arg-type]
+
+
+def convolves_with_cudnn(x: Tensor, weight: Tensor, bias: Tensor, *geometry: Any) -> bool:
+    """`geometry` is the stride, the padding, the dilation and the groups."""
+    internals: Any = torch._C
+    *sizes, groups = geometry
+    backend = internals._select_conv_backend(x, weight, bias, *sizes, False, (0,), groups)
+    return backend == internals._ConvBackend.Cudnn
 
 
 def base_of(tensor: Tensor) -> Tensor:

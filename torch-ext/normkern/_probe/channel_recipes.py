@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._dispatch.checks import FLOATS
 from ..ops.groupnorm import channels, formulas, groups
+from ..ops.groupnorm.biased import biased_groupnorm
 from ..ops.groupnorm.options import CLAMPS, ROUNDINGS, ROUNDS_STATISTICS
 from .isolation import Skip, Unrelated, autocast_dtype, autocast_to, can_probe, isolated
 from .samples import ENOUGH, Sampler, agreement, is_addressable, strides
@@ -104,6 +105,10 @@ class ChannelRecipe(NamedTuple):
         arguments = (x.movedim(1, -1), _flat(weight), _flat(bias), eps, flags | activation)
         # It runs only where no gradient is needed. The stock result is no view, so nor is this.
         return channels.channel_rmsnorm(*arguments).movedim(-1, 1).detach()
+
+    def run_in_place(self, x: Tensor, weight: Any, bias: Any, activation: int, *added: Any) -> None:
+        count, eps, flags = self.formula[:3]
+        biased_groupnorm(x, _flat(weight), _flat(bias), count, eps, flags | activation, *added)
 
 
 class KnownChannelNorm:

@@ -27,8 +27,8 @@ def moments(input: Tensor, groups: int, eps: float) -> Tensor:
 def groupnorm(input: Tensor, found: Tensor, weight: Any, bias: Any, flags: int) -> Tensor:
     """`found` are the input's moments."""
     y = _normalized(input, found.to(input.dtype) if flags & ROUNDS_STATISTICS else found)
-    y = y if weight is None else y * _along_channels(weight, y)
-    y = y if bias is None else y + _along_channels(bias, y)
+    y = y if weight is None else y * along_channels(weight, y)
+    y = y if bias is None else y + along_channels(bias, y)
     return silu(y.to(input.dtype)) if flags & SILU else y
 
 
@@ -39,7 +39,7 @@ def groupnorm_gradients(
     if flags & SILU:
         grad = grad * silu_slope(groupnorm(input, found, weight, bias, 0).to(input.dtype))
     n = _normalized(input, found)
-    of_n = _by_group(grad if weight is None else grad * _along_channels(weight, grad), groups)
+    of_n = _by_group(grad if weight is None else grad * along_channels(weight, grad), groups)
     grouped = _by_group(n, groups)
     projected = of_n - _mean(of_n) - grouped * _mean(of_n * grouped)
     of_input = (projected * found.narrow(-1, 1, 1)).reshape(input.shape)
@@ -81,6 +81,11 @@ def channel_rmsnorm_gradients(
     return of_rows, of_weight, None if bias is None else grad.sum_to_size(bias.shape)
 
 
+def along_channels(parameter: Tensor, x: Tensor) -> Tensor:
+    """A `[C]` or `[N, C]` tensor, in a shape that broadcasts over the pixels of `x`."""
+    return parameter.reshape(*parameter.shape, *[1] * (x.dim() - 2))
+
+
 def _by_group(x: Tensor, groups: int) -> Tensor:
     return x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
 
@@ -88,10 +93,6 @@ def _by_group(x: Tensor, groups: int) -> Tensor:
 def _normalized(input: Tensor, found: Tensor) -> Tensor:
     mean, rstd = found.float().chunk(2, -1)
     return ((_by_group(input, found.shape[1]) - mean) * rstd).reshape(input.shape)
-
-
-def _along_channels(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter.reshape(-1, *[1] * (x.dim() - 2))
 
 
 def _mean(values: Tensor) -> Tensor:

@@ -14,12 +14,16 @@ from .arguments import check_inputs, reads
 _INPUTS = "Tensor input, Tensor? weight, Tensor? bias, int num_groups, float eps, int flags"
 
 
-def _allocate(
-    input: Tensor, weight: Any, bias: Any, groups: int, eps: float, _: int
-) -> tuple[Tensor, Tensor]:
+def check(input: Tensor, weight: Any, bias: Any, groups: int, eps: float, _: int) -> None:
     check_inputs(input, weight, bias, eps, channel_dim=1)
     if groups < 1 or input.shape[1] % groups:
         raise ValueError(f"num_groups must divide the {input.shape[1]} channels, not be {groups}")
+
+
+def _allocate(
+    input: Tensor, weight: Any, bias: Any, groups: int, eps: float, flags: int
+) -> tuple[Tensor, Tensor]:
+    check(input, weight, bias, groups, eps, flags)
     moments = input.new_empty((input.shape[0], groups, 2), dtype=torch.float32)
     return torch.empty_like(input), moments
 

@@ -27,6 +27,7 @@ from ..steps.quantized import is_bare_layer
 READING_MODULES = {
     cls: cls.forward for cls in (nn.Linear, QuantizedLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 }
+_SILU_FORWARD = nn.SiLU.forward
 _READING_FUNCTIONS = {getattr, hasattr, isinstance, len, nn.functional.linear, torch.where}
 _READING_FUNCTIONS |= {torch.cat, torch.chunk, torch.sigmoid, torch.stack, torch.tanh, torch.unbind}
 # Unpacking anything else may run a generator.
@@ -66,6 +67,8 @@ def is_harmless(callee: Any) -> bool:
         return kind is BuiltinFunctionType and callee in _READING_FUNCTIONS
     if kind in READING_MODULES:
         return kind.forward is READING_MODULES[kind] and is_bare(callee)
+    if kind is nn.SiLU:  # A UNet applies it to the time embedding while a convolution waits.
+        return kind.forward is _SILU_FORWARD and not callee.inplace and is_bare(callee)
     return is_absorbable(callee)
 
 

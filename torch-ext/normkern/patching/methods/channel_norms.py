@@ -36,6 +36,12 @@ class ChannelNorm(NamedTuple):
         x = x.contiguous() if self.needs_contiguous else x
         return self.recipe.run(x, self.weight, self.bias, activation)
 
+    def in_place(self, x: Tensor, activation: int, input_bias: Tensor, shift: Any) -> Tensor:
+        """The GroupNorm of `x + input_bias + shift`, for an `x` that nothing else reads."""
+        x = x.contiguous() if self.needs_contiguous else x
+        self.recipe.run_in_place(x, self.weight, self.bias, activation, input_bias, shift)
+        return x
+
 
 class _Neighbor:
     """A convolution, which may be replaced or be missing from a copy."""

@@ -2,6 +2,7 @@
 
 from .activated_norm import ActivatedNorm, ActivatedView
 from .add_norm import AddThenNorm
+from .convolution_bias import BiasThenAdd, BiasThenNorm
 from .gate import Gate
 from .gated_products import GatedProducts
 from .joined_rotation import JoinThenRotation, RotationThenJoin
@@ -24,5 +25,7 @@ RULES: tuple[type[Rule], ...] = (
     RotationThenJoin,
     ActivatedNorm,
     ActivatedView,
+    BiasThenNorm,
+    BiasThenAdd,
     LoneNorm,
 )

@@ -7,6 +7,7 @@ what a call has to check, and what a rule's variable holds for it.
 from .activation import ActivationCall
 from .arithmetic import Add, Mul, PlusOne
 from .cast import Cast
+from .convolution import ConvolutionCall
 from .join import JoinCall
 from .norm_calls import ChannelNormCall, NormCall
 from .quantized import ProductCall, QuantizedCall
@@ -23,6 +24,7 @@ KINDS: tuple[type[Site], ...] = (
     ProductCall,
     NormCall,
     ChannelNormCall,
+    ConvolutionCall,
     RotationCall,
     JoinCall,
     ActivationCall,

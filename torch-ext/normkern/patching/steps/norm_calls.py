@@ -27,6 +27,7 @@ from ..methods.channel_norms import ChannelNorm
 from ..methods.replacement import Replacement
 from ..notes import NOTES
 from .checks import Vouched, guarded
+from .convolution import preview_image
 from .site import Check, Facts, Meaning, Node, Planning, Role, Site, is_unary, outline
 
 _RUNS_BY_ITSELF = Skip("a norm has hooks or has changed, and so runs by itself")
@@ -149,7 +150,7 @@ class ChannelNormCall(_PatchedCall[ChannelNorm]):
 
     def describe(self, node: Node, plan: Planning) -> Facts[ChannelNorm] | None:
         try:
-            role = channel_norms.prepare(node.found, plan.value(node.parts[1]))
+            role = channel_norms.prepare(node.found, preview_image(node.parts[1], plan))
         except Skip:
             return None
         return Facts(node.operands, role, role.recipe.dtype, role)
