@@ -60,6 +60,20 @@ def test_a_few_rows_of_fp8_run_our_kernel(count):
     with Launches() as seen:
         layer(uneven(count, IN, device="meta"))
     assert seen.counts["quantized_linear"] == (count <= MOST_ROWS_FOR_OUR_KERNEL)
+    assert seen.counts["scaled_product"] == (count > MOST_ROWS_FOR_OUR_KERNEL)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("autocast", [None, BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_the_operator_has_the_bits_of_pytorchs_own_call(dtype, autocast, bias, fp8, cuda):
+    """Codes that the caller has made go to `torch._scaled_mm` from Python."""
+    layer = nk.QuantizedLinear(linear(dtype, cuda, bias), fp8)
+    x = uneven(3, 131, IN, dtype=dtype, device=cuda)
+    with torch.autocast("cuda", autocast, enabled=autocast is not None), Launches() as seen:
+        ours, theirs = layer(x), layer(nk.quantize(x, fp8))
+    assert seen.counts["scaled_product"] == 1
+    assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -103,6 +117,19 @@ def test_the_trial_fails_a_wrong_product(format, product, monkeypatch, fresh_tri
     monkeypatch.setattr(torch, "_scaled_mm", product)
     failure = trial.attempt(recipe_for(format, False), CPU, BF16)
     assert not failure.is_refusal and "is wrong" in failure.reason
+
+
+def test_the_trial_fails_a_wrong_operator(monkeypatch, imitated_product):
+    sound = trial.scaled_product
+    monkeypatch.setattr(trial, "scaled_product", lambda *operands: -sound(*operands))
+    assert "is wrong" in trial.attempt(recipe_for(nk.FP8()), CPU, BF16).reason
+
+
+def test_a_refused_product_is_not_tried_through_the_operator(monkeypatch, fresh_trials):
+    monkeypatch.setattr(torch, "_scaled_mm", refusing)
+    with Launches() as seen:
+        assert trial.attempt(recipe_for(nk.FP8()), CPU, BF16).is_refusal
+    assert "scaled_product" not in seen.counts
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, torch.float32], ids=str)

@@ -17,6 +17,7 @@ from normkern._dispatch.limits import impose_limits
 from normkern.ops.activation.options import Gating
 from normkern.ops.linear import joined, operators, search
 from normkern.ops.linear.weights import DTYPES, packed
+from normkern.ops.quantize.product import scaled_product
 
 
 def launch_product(call, device, make_buffer, empty_buffer):
@@ -32,6 +33,10 @@ def launch_product(call, device, make_buffer, empty_buffer):
     if dtype == torch.float8_e4m3fn:
         input = nk.Quantized(nk.FP8(), input, tensor((call.rows, 1), FP32))
     bias = tensor((rows,), call.dtypes["bias"])
+    if call.op == "scaled_product":
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+            return []  # PyTorch has no such product there.
+        return [scaled_product(input.data, input.scale, weight.data, weight.scale, bias, False)]
     if call.op != "quantized_linear":
         return _launch_layers(call.op, input, weight, bias)
     out = tensor((call.rows, rows), bias.dtype, make=empty_buffer)

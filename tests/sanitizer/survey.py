@@ -91,7 +91,8 @@ def calls_a_matmul(kernels):
     On Hopper they move their tiles by bulk copies. initcheck misses those writes, and racecheck
     ends with an internal error. Our kernels that only such calls launch have no shared memory.
     """
-    return any(re.search(r"finish_kernel<8>|gather_kernel", kernel["name"]) for kernel in kernels)
+    beside_a_matmul = re.compile(r"finish_kernel<8>|gather_kernel|show_overflow_kernel").search
+    return any(beside_a_matmul(kernel["name"]) for kernel in kernels)
 
 
 def missed_kernels(compiled, launches):

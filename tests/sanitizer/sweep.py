@@ -52,6 +52,7 @@ FAMILY_BY_WORD = (
     ("scaled_add", "modulation"),
     ("and_mul", "activation"),
     ("quantize", "quantize"),
+    ("scaled_product", "quantize"),
     ("layernorm", "layernorm"),
     ("rmsnorm", "rmsnorm"),
 )
@@ -226,6 +227,13 @@ def _product_calls():
                 yield Call("search_nvfp4", {"input": dtype}, *rest)
 
 
+def _scaled_product_calls():
+    dtypes = {"input": torch.float8_e4m3fn, "bias": BF16}
+    for tokens, width in ((3, 32), (MANY_TOKENS + 1, 416)):
+        rest = ({"weight_rows": 48}, "fp8-rows", tokens, width, 0, PLAN_NAMES[0])
+        yield Call("scaled_product", dtypes, *rest)
+
+
 def _expert_calls():
     choose = random.Random(0).choice
     kinds = [*PLAIN, *(kind for kind in ALL_KINDS if kind in ALL_FORMATS)]
@@ -289,5 +297,6 @@ def sweep(family=None):
             options = {**options, "rounding": choose(["once", "stepwise"])}
         calls.append(Call(op, dtypes, options, format, _rows(width, plan), width, offset, plan))
     calls += [*_cache_calls(), *_image_calls(), *_product_calls(), *_expert_calls()]
+    calls += _scaled_product_calls()
     chosen = [call for call in calls if family in (None, family_of(call))]
     return sorted(chosen, key=lambda call: call.rows * call.width)

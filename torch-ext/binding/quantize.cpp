@@ -4,6 +4,7 @@
 #include "torch-ext/binding/layout.h"
 #include "torch-ext/binding/operator.h"
 #include "torch-ext/binding/quantized.h"
+#include "torch-ext/binding/scaled_product.h"
 
 namespace normkern {
 namespace {
@@ -40,6 +41,7 @@ void quantize_out(NORMKERN_BUFFERS, Tensor input_tensor, NORMKERN_FORMAT) {
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CUDA, library) {
   implement<&quantize_new>(library, "quantize");
   implement<&quantize_out>(library, "quantize_out");
+  implement<&scaled_product>(library, "scaled_product");
 }
 
 }  // namespace normkern

@@ -17,6 +17,9 @@ from ops.support.writes import overwrite
 WITHOUT_GRADIENT = (
     r"_out|_backward|quant(?!ized_linear)|limits|cache|decode|search|::(joined|gated)_linear"
 )
+# No public op calls these. tests/quantization/test_transforms.py and
+# families/quantize/test_scaled_product.py have them.
+OF_LAYERS = ("quantize_and_multiply", "scaled_product")
 
 
 def call_every_form(case, arguments, subsets):
@@ -66,10 +69,7 @@ def signature(operator, arguments):
     return operator, str(kinds)
 
 
-# No public op calls the one that is left out. tests/quantization/test_transforms.py has it.
-@pytest.mark.parametrize(
-    "name", [name for name in operator_names() if name != "quantize_and_multiply"]
-)
+@pytest.mark.parametrize("name", [name for name in operator_names() if name not in OF_LAYERS])
 def test_opcheck(name, device, suite_limits):
     calls = {
         signature(*call): call

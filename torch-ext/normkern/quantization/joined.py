@@ -15,7 +15,6 @@ from .._dispatch.private import is_any_autocast_enabled
 from ..ops.activation.options import Packed
 from ..ops.linear.joined import gated_linear, joined_linear
 from ..ops.linear.weights import DTYPES
-from . import state
 from .linear import MOST_ROWS_FOR_OUR_KERNEL, QuantizedLinear
 from .sharing import codes_of
 
@@ -65,9 +64,9 @@ def _operands(x: Tensor, layers: tuple[QuantizedLinear, ...]) -> list[Any] | Non
         if layer._bits != first._bits or layer.weight_only != first.weight_only:
             return None
         held, bias = layer._buffers, layer._parameters["bias"]
-        for name in state.FIELDS:
-            if held.get(name) is not None:  # `functional_call` has put another weight there.
-                return None
-        has_gradient |= bias is not None and bias.requires_grad
+        if not held["weight"] is held.get("weight_scale") is held.get("weight_block_scale") is None:
+            return None  # `functional_call` has put another weight there.
+        if bias is not None and bias.requires_grad:
+            has_gradient = True
         operands += held["codes"], held["scale"], held["block_scale"], bias
     return None if has_gradient and is_grad_enabled() else operands

@@ -19,6 +19,7 @@ from .._dispatch.private import are_transforms_active, is_any_autocast_enabled, 
 from ..formats import Format
 from ..ops.linear.operators import quantized_linear
 from ..ops.linear.weights import DTYPES
+from ..ops.quantize.product import scaled_product
 from ..quantized import Quantized
 from . import overflow, products, trial
 from .gradient import StraightThrough
@@ -143,10 +144,15 @@ class QuantizedLinear(WeightHolder):
             is_few = scale.numel() <= MOST_ROWS_FOR_OUR_KERNEL
             if operands is None or type(is_few) is not bool:  # The length may be symbolic.
                 is_few = _holds_for_every_length(is_few)
+            held = self._buffers
             if is_few or data.is_cpu:
-                held = self._buffers
-                weight = held["codes"], held["scale"], None, self._bits
-                return quantized_linear(data, scale, *weight, bias, DTYPES[dtype])
+                return quantized_linear(
+                    data, scale, held["codes"], held["scale"], None, self._bits, bias, DTYPES[dtype]
+                )
+            # The steps below as one call. A compiler gets them apart, and can fuse the small ones.
+            if operands is not None and dtype != torch.float32:
+                is_fp16 = dtype == torch.float16
+                return scaled_product(data, scale, held["codes"], held["scale"], bias, is_fp16)
 
         shape = (*data.shape[:-1], self.out_features)
         if data.numel() == 0:

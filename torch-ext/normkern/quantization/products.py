@@ -3,7 +3,7 @@
 Each takes rows with any leading dimensions, and returns a matrix. All but `dequantized` call
 `torch._scaled_mm`, which on the CPU takes none of these scales.
 
-PyTorch's private names: this is the one module that calls `_scaled_mm`.
+PyTorch's private names: this is the one Python module that calls `_scaled_mm`.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from .weight import Weight
 
 # Whether the product with row scales leaves its sums in the tensor cores' narrower accumulators,
 # rather than moving them to fp32 at intervals. PyTorch's other scaled products have no use for it.
+# binding/scaled_product.h makes the same choice.
 FAST_ACCUMULATION = True
 # cuBLAS refuses group scales unless each of their columns starts on a 16-byte boundary.
 _GROUP_ROW_MULTIPLE = 4

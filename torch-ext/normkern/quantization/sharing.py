@@ -8,6 +8,7 @@ PyTorch's private names: the current stream's handle, in a tenth of the time of 
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from typing import Any, Callable, Optional
 
@@ -24,7 +25,7 @@ from ..quantized import Quantized
 Codes = tuple[Tensor, Optional[Tensor], Optional[Tensor], torch.dtype, Optional[list[Quantized]]]
 
 _OFFER = "_normkern_codes"
-_NONE: Any = None, None
+_NONE: Any = None, None, None
 _internals: Any = torch._C
 
 
@@ -37,19 +38,22 @@ class _Offer(tuple[Any, ...]):
         return OrderedDict, ()  # `torch.load` builds this with `weights_only` too.
 
 
-def offer(rows: Tensor, bits: int, codes: Codes | None, holds: Callable[[], Any]) -> None:
+def offer(
+    rows: Tensor, bits: int, codes: Codes | None, owner: object, holds: Callable[[Any], Any]
+) -> None:
     """`bits` is the format's encoding. Without `codes`, the first reader makes them.
 
-    The offer lapses once `holds` finds that other code may have reached the rows.
+    The offer lapses once `holds(owner)` finds that other code may have reached the rows.
     """
     stream = rows.is_cuda and _internals._cuda_getCurrentRawStream(rows.get_device())
-    rows.__dict__[_OFFER] = _Offer(({(bits, stream): codes}, holds))
+    # Autograd may save the rows, and they must not keep the model alive.
+    rows.__dict__[_OFFER] = _Offer(({(bits, stream): codes}, weakref.ref(owner), holds))
 
 
 def codes_of(rows: Tensor, bits: int, divisor: float) -> Codes:
     is_traced = is_dynamo_compiling()
-    offered, holds = _NONE if is_traced else rows.__dict__.get(_OFFER) or _NONE
-    if offered is None or not holds():
+    offered, owner, holds = _NONE if is_traced else rows.__dict__.get(_OFFER) or _NONE
+    if offered is None or not holds(owner()):
         data, scale, block_scale = encode(rows, None, bits, divisor)
         return data, scale, block_scale, rows.dtype, None if is_traced else []
     # The model orders its streams around the rows. It knows nothing of their codes.

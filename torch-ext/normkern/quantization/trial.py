@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from .._threads import one_thread
 from ..formats import Format
 from ..ops.quantize.operators import quantize
+from ..ops.quantize.product import scaled_product
 from ..quantized import Quantized
 from . import products
 from .recipes import RECIPES, Recipe, recipe_for
@@ -76,17 +77,36 @@ def attempt(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> Failure
         for count in _ROW_COUNTS:
             rows = quantize(_draw(count, generator).to(device, dtype), recipe.format)
             for form in itertools.product((bias, None), result_dtypes):
-                if failure := _compare(recipe, rows, weight, *form):
-                    return failure
+                for product in _ways_to_call(recipe, form[1]):
+                    if failure := _compare(product, rows, weight, *form):
+                        return failure
     return None
 
 
-def _compare(
-    recipe: Recipe, rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
-) -> Failure | None:
+def _ways_to_call(recipe: Recipe, dtype: torch.dtype) -> Iterator[products.Product]:
+    """The operator comes last, since a refusal inside it would be printed and lose its reason."""
     assert recipe.product is not None
+    yield recipe.product
+    if recipe.product is products.with_row_scales and dtype != torch.float32:
+        yield _by_the_operator
+
+
+def _by_the_operator(
+    rows: Quantized, weight: Weight, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    is_fp16 = dtype == torch.float16
+    return scaled_product(rows.data, rows.scale, weight.codes, weight.scale, bias, is_fp16)
+
+
+def _compare(
+    product: products.Product,
+    rows: Quantized,
+    weight: Weight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Failure | None:
     try:
-        actual = recipe.product(rows, weight, bias, dtype).cpu()
+        actual = product(rows, weight, bias, dtype).cpu()
     except torch.OutOfMemoryError:
         raise  # That says nothing about the format, and must not be remembered.
     except (RuntimeError, ValueError) as error:

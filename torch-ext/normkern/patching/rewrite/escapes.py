@@ -13,7 +13,6 @@ import builtins
 import functools
 import inspect
 import operator
-import weakref
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Callable, NamedTuple
@@ -59,9 +58,7 @@ class Offer:
         if guard is None:
             guard = self._guards[id(owner)] = _Proof().guard(owner, *self._start)
         if guard(owner):
-            # Autograd may save the rows, and they must not keep the model alive.
-            reference: Any = weakref.ref(owner)
-            sharing.offer(rows, bits, codes, lambda: guard(reference()))
+            sharing.offer(rows, bits, codes, owner, guard)
         return rows
 
 
