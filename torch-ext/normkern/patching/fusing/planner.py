@@ -206,16 +206,16 @@ class Planner:
         roles = [facts[index].role for _, index in fusion.roles]
         norms = [role for role in roles if type(role) in (Norm, ChannelNorm)]
         has_gradient = needs_gradient(*tensors, *(p for n in norms for p in (n.weight, n.bias)))
-        stepwise = fusion.rounding(facts, tensors, roles)
-        if stepwise is None:
+        way = fusion.way(facts, tensors, roles, has_gradient)
+        if way is None:
             return fusion.excuse
 
         rule = fusion.bind(tensors, roles)
         results: Any = None
         with self.recording.attempt():
-            if codes is not None and not has_gradient:
-                results = rule.producer(stepwise, facts[0].dtype, codes)
-            results = results or rule.kernel(stepwise, facts[0].dtype)
+            if codes is not None and not (has_gradient or way.outputs):
+                results = rule.producer(way.stepwise, facts[0].dtype, codes)
+            results = results or way.run(rule, facts[0].dtype, tensors)
         if results is None:
             return fusion.excuse
         if type(results) is Quantized:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from ...ops.modulation.fused import modulated_norm
 from ...quantized import Quantized
 from ..steps import NormCall, PlusOne
 from ..steps.norm_calls import Codes
+from . import columns
 from .rule import Results, Rule, factor, kept_apart, optional, rows, step
 
 
@@ -39,6 +41,16 @@ class ModulatedNorm(Rule):
         if self.residual is None:
             return norm.operators.norm(*inputs, None, *packed)
         return norm.operators.add_norm(*inputs, *added, *packed)
+
+    def on_columns(self, stepwise: bool, out: Tensor, kept: Tensor | None) -> Tensor:
+        norm, x, offset, factors = self.norm, self.x, self.one or 0.0, (self.scale, self.shift)
+        if self.residual is not None:
+            total = torch.empty_like(self.residual) if kept is None else kept
+            x = columns.add(total, x, self.residual, self.gate, stepwise)
+        if norm.weight is None and norm.bias is None and columns.can_be_parameters(x, *factors):
+            return columns.normalise(norm, out, x, *factors, norm.pack(stepwise, out.dtype, offset))
+        columns.normalise(norm, out, x, *norm.parameters(), norm.pack_alone())
+        return columns.modulate(out, out, *factors, offset, stepwise)
 
     def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
         if any(t is not None for t in (self.gate, self.norm.weight, self.norm.bias)):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from ...ops.modulation.operators import modulate
 from ..steps import PlusOne
+from . import columns
 from .rule import Results, Rule, factor, kept_apart, optional, rows, step
 
 
@@ -21,3 +23,6 @@ class Modulation(Rule):
 
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results:
         return modulate(self.x, kept_apart(self.scale), self.shift, self.one, stepwise)
+
+    def on_columns(self, stepwise: bool, out: Tensor, kept: Tensor | None) -> Tensor:
+        return columns.modulate(out, self.x, self.scale, self.shift, self.one, stepwise)

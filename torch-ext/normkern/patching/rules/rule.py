@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 class Layout(Enum):
     """What a pattern asks of a tensor."""
 
-    ROWS = auto()  # All of a pattern's have one shape, with dimensions in their order in memory.
+    ROWS = auto()  # All of a pattern's have one shape. `kernel` gets only row-major ones.
     FACTOR = auto()  # It has their width, and broadcasts over them.
     ANY = auto()
 
@@ -88,6 +88,13 @@ class Rule:
         and keeps the one that rounds as the model does.
         """
         raise NotImplementedError
+
+    def on_columns(self, stepwise: bool, out: Tensor, kept: Tensor | None) -> Tensor | None:
+        """`kernel` for a call in which some rows are a transposed view, and no gradient is needed.
+
+        It fills `out` and `kept`, which have the dtypes and strides of the model's own results.
+        """
+        return None
 
     def producer(self, stepwise: bool, dtype: torch.dtype, codes: Codes) -> Quantized | None:
         """The codes of `kernel`'s result in the same launch, if the rule has an op for that."""
