@@ -8,7 +8,8 @@ namespace normkern {
 void rmsnorm_columns(const NormArgs& args, const Columns& columns, Stream stream) {
   with_type(args.input.dtype, [&](auto type) {
     using T = decltype(type);
-    run_on_columns<T>(columns, stream, EachPixel<T, Norm<RootMeanSquare, T, T, Any, kBias>>{{args}});
+    run_on_columns<T>(columns, stream,
+                      EachPixel<T, Norm<RootMeanSquare, T, T, Any, kBias>>{{args}});
   });
 }
 

@@ -106,6 +106,29 @@ std::vector<Tiling> tilings(const Workload& work) {
           {Team::kFlexible, 1, 512}};
 }
 
+// Choices that measurements on an H100 have settled.
+void check_choices(const DeviceLimits& device) {
+  const auto is_kept = [&](int width, int reductions, bool can_stream) {
+    Workload work{4096, width, reductions};
+    work.can_stream = can_stream;
+    return plan_resident(work, {{Team::kWarps, 4, 896, 896}}, device).has_value();
+  };
+  if (device.cluster_blocks == kMaxClusterBlocks) {
+    if (!is_kept(65536, 2, true)) std::puts("blocks that share a multiprocessor keep their row");
+    if (is_kept(131072, 2, true)) std::puts("a wider LayerNorm is streamed");
+    if (!is_kept(131072, 2, false)) std::puts("but only if it has a fast kernel for that");
+    if (!is_kept(131072, 1, true)) std::puts("an RMSNorm keeps it");
+  }
+  const auto takes_four_slots = [&](int64_t rows) {
+    Workload work{rows, 1024, 1};
+    work.persistent = true;
+    const Tiling two{Team::kFlexible, 2, 384, 384}, four{Team::kLanes, 4, 256, 256};
+    return plan_resident(work, {two, four}, device)->choice == 1;
+  };
+  if (takes_four_slots(2)) std::puts("a backward pass spreads a few short rows over more threads");
+  if (!takes_four_slots(1 << 20)) std::puts("and gives each of many rows to one warp");
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -113,6 +136,7 @@ int main(int, char** argv) {
   for (int blocks = 2; blocks <= device.cluster_blocks; ++blocks) {
     device.resident_clusters[blocks] = std::max(device.multiprocessors / blocks - 1, 1);
   }
+  check_choices(device);
   long whole = 0, clustered = 0, streamed = 0;
   for (const Workload& work : workloads()) {
     for (const Tiling& tiling : tilings(work)) {

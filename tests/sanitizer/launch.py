@@ -18,7 +18,7 @@ from normkern.ops import layernorm, rmsnorm
 from normkern.ops.activation import operators as activation
 from normkern.ops.activation.options import Gating
 from normkern.ops.cache import write_cache
-from normkern.ops.groupnorm import groups
+from normkern.ops.groupnorm import biased, groups
 from normkern.ops.groupnorm.options import SILU
 from normkern.ops.modulation import gradients as modulation
 from normkern.ops.modulation.fused import modulated_norm
@@ -150,6 +150,13 @@ def _over_channels(call, inputs, out, make_buffer):
         options = {key: call.options[key] for key in ("eps_on", "rounding") if key in call.options}
         return [nk.channel_rmsnorm(x, weight, bias=bias, activation="silu", out=out, **options)]
     arguments = (x, weight, bias, count, 1e-5, SILU)
+    if call.op == "biased_add":
+        biased.biased_add(x, weight, grad, bias)
+        return [x]
+    if call.op == "biased_groupnorm":
+        shift = make_buffer(x.shape[:2].numel(), x.dtype, x.device).view(x.shape[:2])
+        biased.biased_groupnorm(*arguments, bias, shift)
+        return [x]
     if call.op == "groupnorm":
         return groups.groupnorm(*arguments)
     moments = make_buffer(len(x) * count * 2, FP32, x.device).view(len(x), count, 2)

@@ -48,6 +48,7 @@ FAMILY_BY_WORD = (
     ("rope", "rope"),
     ("groupnorm", "groupnorm"),
     ("channel", "groupnorm"),
+    ("biased_add", "groupnorm"),
     ("modulat", "modulation"),
     ("scaled_add", "modulation"),
     ("and_mul", "activation"),
@@ -172,8 +173,11 @@ def _over_channels(dtype):
     for layout in ("group", "last"):
         yield "groupnorm", usual, {"layout": layout}
         yield "groupnorm_backward", {**usual, "grad": dtype}, {"layout": layout}
+        yield "biased_groupnorm", usual, {"layout": layout}
+        yield "biased_add", {**usual, "grad": dtype}, {"layout": layout}
     for op in ("channel_rmsnorm", "rmsnorm", "layernorm"):
         yield op, usual, {"layout": "first"}
+    yield "channel_rmsnorm", {**usual, "weight": FP32}, {"layout": "first"}
     yield "channel_rmsnorm", usual, {"layout": "last"}
 
 

@@ -15,7 +15,8 @@ from ops.support.tensors import floats_of
 from ops.support.writes import overwrite
 
 WITHOUT_GRADIENT = (
-    r"_out|_backward|quant(?!ized_linear)|limits|cache|decode|search|::(joined|gated)_linear"
+    r"_out|_backward|quant(?!ized_linear)|limits|cache|decode|search|biased"
+    r"|::(joined|gated)_linear"
 )
 # No public op calls these. tests/quantization/test_transforms.py and
 # families/quantize/test_scaled_product.py have them.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, Callable
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from .._probe import checkpoints, hooks
 from .._probe.dependencies import ABSENT, SCALARS, Dependencies, same
@@ -63,21 +63,23 @@ def direct_linear(
     The saving pays for the guards.
     """
     names = Namespace(["module", "x"])
-    linear = names.name(nn.Linear)
-    tests = [
-        f"type(module) is {linear}",
-        f"type(x) is {names.name(Tensor)}",
-        f"{linear}.forward is {names.name(nn.Linear.forward)}",
-        _state("module"),
-        *_calls(names, "module", None),
-        "'weight' not in module_state and 'bias' not in module_state",
-        f"type(weight := module_parameters.get('weight')) is {names.name(nn.Parameter)}",
-        "'bias' in module_parameters",
-    ]
+    tests = [f"type(x) is {names.name(Tensor)}", *_is_plain_linear(names)]
     product = f"{names.name(nn.functional, 'F')}.linear(x, weight, module_parameters['bias'])"
     of_subclass = all_of(list(_is_bare(names, subclass)), "module.forward(x)")
     lines = [*all_of(tests, product), *of_subclass, f"return {otherwise}"]
     return names.function(name, ["module", "x"], lines)
+
+
+def of_linear_without_autograd() -> Callable[[Any, Any], Any]:
+    """A site's check for a plain Linear. It finds the weight and the bias."""
+    names = Namespace(["owner", "module"])
+    tests = [
+        f"not {names.name(is_grad_enabled)}()",
+        f"{names.name(nn.functional, 'F')}.linear is {names.name(nn.functional.linear)}",
+        *_is_plain_linear(names),
+    ]
+    lines = all_of(tests, "None, weight, module_parameters['bias']")
+    return names.function("as_linear", ["owner", "module"], lines)
 
 
 def of_bare(cls: type[nn.Module], result: str = "True") -> Callable[[Any, Any], Any]:
@@ -101,6 +103,13 @@ def _is_bare(names: Namespace, cls: type[nn.Module]) -> Iterator[str]:
     yield f"{names.name(cls)}.forward is {names.name(cls.forward)}"
     yield _state("module")
     yield from _calls(names, "module", None)
+
+
+def _is_plain_linear(names: Namespace) -> Iterator[str]:
+    yield from _is_bare(names, nn.Linear)
+    yield "'weight' not in module_state and 'bias' not in module_state"
+    yield f"type(weight := module_parameters.get('weight')) is {names.name(nn.Parameter)}"
+    yield "'bias' in module_parameters"
 
 
 def _stands_for(names: Namespace, standin: StandIn, module: str) -> Iterator[str]:

@@ -8,6 +8,7 @@ import math
 import torch
 
 import normkern as nk
+from normkern.ops.groupnorm import biased
 from ops.reference import formulas
 from ops.support.backward import both_ways, training_step
 from ops.support.case import OpCase, OpFamily, Promise
@@ -138,9 +139,12 @@ IMAGE_KINDS = {
 }
 
 
-def _call_on_channels_last(device):
+def _call_other_operators(device):
     arguments = ImageCase((2, 8, 3, 4), 2, LAST).example(device)
     nk.groupnorm(**arguments, out=training_step(nk.groupnorm, arguments)["out"])
+    x, weight, bias = (arguments[name] for name in ("input", "weight", "bias"))
+    biased.biased_groupnorm(x, weight, bias, 2, 1e-5, 0, bias, weight[None])
+    biased.biased_add(x, bias, x.clone(), weight)
 
 
 FAMILY = OpFamily(
@@ -149,5 +153,5 @@ FAMILY = OpFamily(
         "channel_rmsnorm": IMAGE_KINDS["channels-as-columns"].but(options=WAN),
     },
     kernels={name: case for name, case in IMAGE_KINDS.items() if name != "groups-as-rows"},
-    call_other_operators=_call_on_channels_last,
+    call_other_operators=_call_other_operators,
 )

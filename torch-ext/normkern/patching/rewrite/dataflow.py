@@ -48,9 +48,14 @@ class Helper(NamedTuple):
 
 
 class Flow:
-    """Of one function. It only guides the rewrite: what keeps that right is in `statements`."""
+    """Of one function. It only guides the rewrite: what keeps that right is in `statements`.
 
-    def __init__(self, names: Names, arguments: dict[str, Value], depth: int = 0) -> None:
+    `results` is the number of variables into which a helper's caller unpacks its result, if any.
+    """
+
+    def __init__(
+        self, names: Names, arguments: dict[str, Value], depth: int = 0, results: int = 0
+    ) -> None:
         self.names, self.tree, self._depth = names, source.parse(names.function), depth
         self.terms: list[Term] = []
         self.sites_by_node: dict[ast.AST, Site[Any]] = {}
@@ -58,7 +63,10 @@ class Flow:
         self.helpers: dict[ast.AST, Helper] = {}
         self.processors: dict[ast.AST, Any] = {}  # The rewrite of each one's class.
         self.captured = syntax.captured_names(self.tree)
-        self._variables = Variables()
+        self.results: list[Value] = [{} for _ in range(results)]
+        # The returns and the unpacking assignments that may pass steps from a helper to its caller.
+        self.handovers: set[ast.stmt] = set()
+        self._variables, self._nesting = Variables(), 0
         for name, value in arguments.items():
             self._assign(name, value)
         self._block(self.tree.body)
@@ -82,15 +90,17 @@ class Flow:
             # No fusion reaches into or out of a loop, a `with` or a `try`.
             self._forget()
             self._read_parts(node)
+            self._nesting += 1
             for block in syntax.blocks(node):
                 self._forget(is_reached=self._block(block))
+            self._nesting -= 1
         elif isinstance(node, (ast.Break, ast.Continue)):
             self._forget()
         elif pairs := syntax.plain_assignments(node):
             values = [self._evaluate(value) for _, value in pairs]
             for (target, _), value in zip(pairs, values):
                 self._assign(target.id, value)
-        else:
+        elif self._nesting or not self._hands_over(node):
             if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
                 self._variables.read(self._variables.value(node.target.id))
             parts = self._read_parts(node)
@@ -106,8 +116,34 @@ class Flow:
             self._variables = before.branch()
             if self._block(block):
                 ends.append(self._variables)
-        self._variables = Variables.merged(ends)
+        # Steps need not wait for the fusions that only a model without this norm would have.
+        tested = syntax.tested_for_presence(node.test)
+        has_the_norm = tested is not None and self.names.meaning(tested).kind is NormCall
+        self._variables = Variables.merged(ends[:1] if has_the_norm else ends)
         return bool(ends)
+
+    def _hands_over(self, node: ast.stmt) -> bool:
+        """Follows the items of a tuple out of a helper, if the statement is part of that."""
+        names = syntax.unpacked_names(node)
+        if names and self.captured.isdisjoint(names):
+            for name, value in zip(names, self._items(node.value, len(names))):  # type: ignore[attr-defined]
+                self._assign(name, value)
+        elif isinstance(node, ast.Return) and node.value is not None and self.results:
+            count = len(self.results)
+            if type(node.value) is not ast.Call and len(syntax.names_in_tuple(node.value)) != count:
+                return False
+            self.results = list(map(either, self.results, self._items(node.value, count)))
+        else:
+            return False
+        self.handovers.add(node)
+        return True
+
+    def _items(self, node: ast.expr, count: int) -> list[Value]:
+        if isinstance(node, ast.Tuple):
+            return list(map(self._evaluate, node.elts))
+        are_numbers = self._variables.read(self._evaluate(node, count)) == [NUMBER]
+        results = self.helpers[node].flow.results if node in self.helpers else [{}] * count
+        return [value or unread(NUMBER if are_numbers else UNKNOWN) for value in results]
 
     def _assign(self, name: str, value: Value) -> None:
         if name in self.captured:
@@ -126,7 +162,7 @@ class Flow:
     def _read_parts(self, node: ast.AST, reader: Reader | None = None) -> Parts:
         return {part: self._read(part, reader) for part in syntax.expressions(node)}
 
-    def _evaluate(self, node: ast.expr) -> Value:
+    def _evaluate(self, node: ast.expr, results: int = 0) -> Value:
         if isinstance(node, ast.Name):
             return self._variables.value(node.id)
         if isinstance(node, ast.IfExp):
@@ -141,7 +177,7 @@ class Flow:
             return unread(self._site(site))
         parts = self._read_parts(node, reader := Reader())
         if isinstance(node, ast.Call):
-            self._call(node, self.callees[node], parts, reader)
+            self._call(node, parts, reader, results)
         return unread(NUMBER if self._is_number(node, parts) else UNKNOWN)
 
     def _is_number(self, node: ast.expr, parts: Parts) -> bool:
@@ -159,6 +195,8 @@ class Flow:
             is_operand = position in site.operands
             parts.append([] if is_peeked else self._read(part, reader if is_operand else None))
         operands = [parts[position] for position in site.operands]
+        for term in (term for terms in operands if site.exposes_operands for term in terms):
+            term.let_escape()
         site.number()
         if site.second is not None:
             self.terms += [Term(site.second, [keys]) for keys in operands[1:]]
@@ -169,7 +207,8 @@ class Flow:
         self.terms.append(Term(site, operands))
         return self.terms[-1]
 
-    def _call(self, node: ast.Call, callee: Meaning, parts: Parts, reader: Reader) -> None:
+    def _call(self, node: ast.Call, parts: Parts, reader: Reader, results: int) -> None:
+        callee = self.callees[node]
         if callee.kind is Other.PROCESSOR and node.args and self.names.path(node.args[0]) == (0,):
             self.processors[node] = callee.detail
         elif callee.kind is Other.HOLDS_QUANTIZED:
@@ -179,7 +218,7 @@ class Flow:
             callee, parts
         ):
             with suppress(Skip):  # It is then a call like any other.
-                self.helpers[node] = self._helper(node, callee, parts)
+                self.helpers[node] = self._helper(node, callee, parts, results)
                 reader.sites = self.helpers[node].flow.sites()
 
     def _is_worth_following(self, callee: Meaning, parts: Parts) -> bool:
@@ -191,7 +230,7 @@ class Flow:
         is_in_this_file = callee.detail.__globals__ is self.names.function.__globals__
         return callee.kind is Other.METHOD or is_in_this_file or takes_a_norm
 
-    def _helper(self, node: ast.Call, callee: Meaning, parts: Parts) -> Helper:
+    def _helper(self, node: ast.Call, callee: Meaning, parts: Parts, results: int) -> Helper:
         is_method = callee.kind is Other.METHOD
         # A method that comes from a variable has a receiver too, of which nothing is known.
         receiver = [getattr(node.func, "value", ast.Constant(None))] if is_method else []
@@ -205,6 +244,7 @@ class Flow:
         )
         paths = {name: path for name, part in given.items() if (path := self.names.path(part))}
         values = {name: unread(*parts.get(part, [UNKNOWN])) for name, part in given.items()}
-        flow = Flow(Names(callee.detail, paths, self.names.questions), values, self._depth + 1)
+        names = Names(callee.detail, paths, self.names.questions)
+        flow = Flow(names, values, self._depth + 1, results)
         parameters = {part: name for name, part in given.items() if name not in flow.captured}
         return Helper(callee.detail, is_method, flow, parameters)

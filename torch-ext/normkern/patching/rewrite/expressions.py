@@ -15,7 +15,7 @@ from torch import Tensor
 from ...quantization.joined import has_few_rows
 from ..fusing import effects
 from ..fusing.planner import Planner
-from ..steps import ProductCall, QuantizedCall, Site
+from ..steps import LinearCall, ProductCall, QuantizedCall, Site
 from ..steps.site import Meaning, call_parts, is_unary, keyword_names
 from . import syntax
 from .dataflow import Flow, Helper
@@ -25,7 +25,7 @@ from .waiting import Held, Holders, Waiting, merged
 from .writer import Writer
 
 _MAY_HAVE_EFFECTS = (ast.Call, ast.Starred, *syntax.COMPREHENSIONS)
-_MAY_BE_HARMLESS = (Other.LINEAR, Other.HARMLESS, Other.UNKNOWN)
+_MAY_BE_HARMLESS = (Other.HARMLESS, Other.UNKNOWN)
 
 
 class Context(Protocol):
@@ -187,8 +187,9 @@ class Expressions:
             found = self._writer.names.fresh("_found")
             test = self._checked(f"({found} := $check($owner, $callee))", site.check, parts[0])
             as_written = syntax.replaced(site.node, dict(zip(site.parts, parts)))
+            otherwise = self._multiply if type(site) is LinearCall else self._unknown
             self.branches(
-                test, lambda: put_off_or_compute(found), lambda: self._unknown(as_written, target)
+                test, lambda: put_off_or_compute(found), lambda: otherwise(as_written, target)
             )
         self._finish(parts, target)
 
@@ -255,7 +256,7 @@ class Expressions:
         )
         nodes = call_parts(node.func.value if is_method else node.func, node)  # type: ignore[attr-defined]
         parts = self._values(nodes)
-        if meaning.kind in (Other.LINEAR, ProductCall) and is_unary(node) and not node.keywords:
+        if meaning.kind in (LinearCall, ProductCall) and is_unary(node) and not node.keywords:
             if not self._waiting:
                 return self._writer.expression(
                     "$f($a, $b)", f=effects.call_linear, a=parts[0], b=parts[1]
@@ -277,6 +278,13 @@ class Expressions:
 
     def _linear(self, parts: list[ast.expr], target: str) -> None:
         layer, x = parts = list(map(self.named, parts))
+        self._multiply(ast.Call(layer, [x], []), target)
+        self._finish(parts, target)
+
+    def _multiply(self, call: Any, target: str) -> None:
+        """Of what was a Linear when `patch` looked. Steps go on waiting if it still is one."""
+        layer, (x,) = call.func, call.args
+        self._compute([x])
         result = self._writer.temporary("product") if target in syntax.loaded_names(x) else target
         self._writer.line(f"{result} = $f($layer, $x)", f=effects.try_linear, layer=layer, x=x)
         self._hold(result, None)
@@ -284,7 +292,6 @@ class Expressions:
             self._settle_unless("$is_harmless($x)", x=layer, is_harmless=effects.is_harmless)
             self._writer.line(f"{result} = $layer($x)", layer=layer, x=x)
         self.assign(target, ast.Name(result, ast.Load()))
-        self._finish(parts, target)
 
     def _helper(self, node: ast.Call, helper: Helper, target: str) -> None:
         nodes = call_parts(node.func, node)

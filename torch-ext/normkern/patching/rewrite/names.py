@@ -31,7 +31,6 @@ class Other(Enum):
     """The kinds of `Meaning` that are no step."""
 
     NUMBER = auto()
-    LINEAR = auto()
     HARMLESS = auto()  # A call of it would change nothing.
     HOLDS_QUANTIZED = auto()
     METHOD = auto()
@@ -151,8 +150,6 @@ def _attribute(holder: Any, name: str) -> Any:
 def _meaning(value: Any, name: str) -> Meaning:
     if type(value) in (int, float, bool):
         return Meaning(Other.NUMBER)
-    if type(value) is nn.Linear:
-        return Meaning(Other.LINEAR)
     if isinstance(value, nn.Module) and type(value) is not QuantizedLinear:
         inside = (each for each in value.modules() if type(each) is QuantizedLinear)
         if layer := next((each for each in inside if not each.weight_only), None):

@@ -18,8 +18,10 @@ from .escapes import Offer
 from .expressions import Expressions
 from .liveness import Later
 from .selection import Selection
-from .waiting import Holders, Waiting, merged
+from .waiting import Held, Holders, Waiting, merged
 from .writer import Writer
+
+Items = dict[int, Held]  # By their position in a tuple.
 
 
 class Output:
@@ -58,6 +60,9 @@ class Generator:
         self._expressions = Expressions(self, self._writer, self._waiting)
         self._bound = {arg.arg for arg in ast.walk(flow.tree.args) if isinstance(arg, ast.arg)}
         self._passengers: list[str] = []  # A helper's parameters for its caller's steps.
+        # The steps that may be in the tuple that it returns, and in those of its helpers' calls.
+        self._returned: Items = {}
+        self._received: dict[Flow, Items] = {}
         # The variables that are read after a `with` around this code, if it suppresses an error.
         self._survivors: frozenset[str] = frozenset()
 
@@ -122,6 +127,7 @@ class Generator:
         keywords = [*call.keywords, *(ast.keyword(k, ast.Name(v, ast.Load())) for k, v in added)]
         receiver = [self._writer.expression("$f.__self__", f=call.func)] if helper.is_method else []
         function = self._writer.expression("$f", f=inner.build())
+        self._received[helper.flow] = inner._returned
         self._writer.line(
             f"({', '.join([target, *others])},) = $call",
             call=ast.Call(function, [*receiver, *call.args], keywords),
@@ -156,6 +162,8 @@ class Generator:
         self._begin(later.past(node), node)
         if pairs := syntax.plain_assignments(node):
             self._assign(pairs)
+        elif node in self.flow.handovers:
+            self._hand_over(node)
         elif isinstance(node, ast.Return):
             self._return(node.value or ast.Constant(None))
         else:
@@ -182,8 +190,28 @@ class Generator:
         expressions.release(values)
         waiting.holders = {n: h for n, h in {**waiting.holders, **held}.items() if h is not None}
 
+    def _hand_over(self, node: Any) -> None:
+        """Steps stay in a tuple only from a helper's `return` until its caller unpacks that."""
+        value, holders = node.value, self._waiting.holders
+        if names := syntax.names_in_tuple(value):
+            self._leave(value)
+            items = {index: holders[name] for index, name in enumerate(names) if name in holders}
+            self._returned = merged(self._returned, items)
+        elif names := syntax.unpacked_names(node):
+            self._simple(node)
+            items, last = self._items_of(value), {name: i for i, name in enumerate(names)}
+            self._waiting.holders.update((name, items[i]) for name, i in last.items() if i in items)
+        else:
+            self._return(value)
+            self._returned = merged(self._returned, self._items_of(value))
+
+    def _items_of(self, call: ast.Call) -> Items:
+        return self._received[self.helpers[call].flow] if call in self.helpers else {}
+
     def _return(self, value: ast.expr) -> None:
-        value = self._expressions.value(value)
+        self._leave(self._expressions.value(value))
+
+    def _leave(self, value: ast.expr) -> None:
         if self._is_helper:
             value = self._writer.expression(f"($value, {', '.join(self._passengers)})", value=value)
         self._writer.add(ast.Return(value))

@@ -101,6 +101,27 @@ def plain_assignments(node: ast.stmt) -> list[tuple[ast.Name, ast.expr]]:
     return plain if len(plain) == len(pairs) else []
 
 
+def unpacked_names(node: ast.stmt) -> list[str]:
+    """Those on the left of `a, b = f(x)`. Any other statement has none."""
+    if isinstance(node, ast.Assign) and len(node.targets) == 1 and type(node.value) is ast.Call:
+        return names_in_tuple(node.targets[0])
+    return []
+
+
+def names_in_tuple(node: ast.expr | None) -> list[str]:
+    """None, unless it is a tuple of nothing but names."""
+    items = node.elts if isinstance(node, ast.Tuple) else []
+    names = [item.id for item in items if isinstance(item, ast.Name)]
+    return names if len(names) == len(items) else []
+
+
+def tested_for_presence(test: ast.expr) -> ast.expr | None:
+    """The `x` of `x is not None`."""
+    if isinstance(test, ast.Compare) and [type(op) for op in test.ops] == [ast.IsNot]:
+        return test.left if getattr(test.comparators[0], "value", ...) is None else None
+    return None
+
+
 def writes(node: ast.stmt) -> bool:
     """Whether the statement itself changes an object, and not only a variable."""
     if isinstance(node, ast.FunctionDef):

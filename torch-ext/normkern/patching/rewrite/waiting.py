@@ -10,7 +10,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 from ..._plans.cache import Plans
 from ..._plans.step import Step
@@ -21,6 +21,7 @@ from . import syntax
 from .writer import Writer
 
 Goal = Callable[[Planner], list[Any]]
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Held:
 Holders = dict[str, Held]
 
 
-def merged(first: Holders, second: Holders) -> Holders:
+def merged(first: dict[Key, Held], second: dict[Key, Held]) -> dict[Key, Held]:
     """After two branches."""
     if not (first and second):
         return first or second

@@ -5,7 +5,7 @@ from .add_norm import AddThenNorm
 from .convolution_bias import BiasThenAdd, BiasThenNorm
 from .gate import Gate
 from .gated_products import GatedProducts
-from .joined_rotation import JoinThenRotation, RotationThenJoin
+from .joined_streams import JoinThenRotation, NormsThenJoin, ProjectionsThenJoin
 from .lone_norm import LoneNorm
 from .modulated_norm import ModulatedNorm
 from .modulation import Modulation
@@ -22,7 +22,8 @@ RULES: tuple[type[Rule], ...] = (
     Modulation,
     NormThenRotation,
     JoinThenRotation,
-    RotationThenJoin,
+    NormsThenJoin,
+    ProjectionsThenJoin,
     ActivatedNorm,
     ActivatedView,
     BiasThenNorm,

@@ -60,6 +60,8 @@ class BiasThenAdd(Rule):
 
     def kernel(self, stepwise: bool, dtype: torch.dtype) -> Results | None:
         x, residual, shortcut = self.x, self.residual, self.other_convolution
+        if 1 in (x.shape[1], x.shape[2:].numel()):
+            return None  # Such a tensor fits both memory formats, and the add chooses the strides.
         # The sum keeps the layout of `x`. PyTorch's has that of whichever operand comes first.
         if strides(residual) != strides(x) or needs_gradient(residual):
             return None

@@ -9,6 +9,7 @@ from .arithmetic import Add, Mul, PlusOne
 from .cast import Cast
 from .convolution import ConvolutionCall
 from .join import JoinCall
+from .linear import LinearCall
 from .norm_calls import ChannelNormCall, NormCall
 from .quantized import ProductCall, QuantizedCall
 from .rotation import RotationCall
@@ -20,6 +21,7 @@ KINDS: tuple[type[Site], ...] = (
     PlusOne,
     Add,
     Mul,
+    LinearCall,
     QuantizedCall,
     ProductCall,
     NormCall,

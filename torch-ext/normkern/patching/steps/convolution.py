@@ -38,7 +38,7 @@ class Convolution(NamedTuple):
 
 
 class ConvolutionCall(Site[Convolution]):
-    is_call = is_telling = True
+    is_call = is_telling = exposes_operands = True
 
     @classmethod
     def meaning(cls, callee: Any, name: str) -> Meaning | None:

@@ -86,6 +86,8 @@ class Site(Generic[Role]):
 
     commutes: ClassVar[bool] = False
     is_call: ClassVar[bool] = False  # Its first part is the callee.
+    # The callee may have hooks that see its operands, and that ask for their gradients.
+    exposes_operands: ClassVar[bool] = False
     # A function of the model that only a plan can vouch for. It may have any effect until then.
     is_unvouched: ClassVar[bool] = False
     # Its pattern is worth fusing in any module. Plain arithmetic is everywhere, and seldom on
