@@ -229,7 +229,8 @@ def test_decoding_in_parts(name, way, device):
         vae.enable_tiling(**tiles) if way == "tiled" else vae.enable_slicing()
     with Launches() as parts:
         actual = patched.decode(latents).sample
-    assert parts.total >= 2 * whole.total > 0
+    norms = [sum(n for op, n in seen.counts.items() if "norm" in op) for seen in (whole, parts)]
+    assert norms[1] >= 2 * norms[0] > 0
     assert relative_error(actual, stock.decode(latents).sample) < 2e-5
 
 
