@@ -45,7 +45,7 @@ def test_a_fusion_is_listed_once_it_has_run_as_written(case, device):
     assert report.patched[""].startswith("fused") and not report.skipped
     patched(*case.inputs(device))
     assert not report.fallbacks
-    patched(*(torch.stack([x, x], -1)[..., 0] for x in case.inputs(device)))
+    patched(*(torch.stack([x.mT] * 2, -1)[..., 0].mT for x in case.inputs(device)))
     assert report.fallbacks
 
 
