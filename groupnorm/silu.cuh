@@ -6,12 +6,14 @@
 
 namespace normkern {
 
-// In five instructions, where `Silu` takes fourteen. It is a few units off in fp32, but for every
+// In six instructions, where `Silu` takes fourteen. It is a few units off in fp32, but for every
 // bf16 input it rounds to the same bf16 result. A test compares all 65,536 with PyTorch's.
 struct SiluOfBFloat {
   static NORMKERN_DEVICE float value(float x) {
     constexpr float kLog2E = 1.44269504088896340736f;
-    return __fmul_rn(x, approximate_reciprocal(__fadd_rn(1.0f, approximate_exp2(x * -kLog2E))));
+    // Near x = -88 the reciprocal would be subnormal, so both sides of the fraction are quartered.
+    const float divisor = fmaf(approximate_exp2(x * -kLog2E), 0.25f, 0.25f);
+    return __fmul_rn(x * 0.25f, approximate_reciprocal(divisor));
   }
 };
 
