@@ -94,7 +94,7 @@ struct ChannelNorm {
 // A tile's chunks run along the pixels, and so do those of its results.
 template <class T, class Parameter>
 struct ChannelsInColumns {
-  static constexpr int kRegisters = kIs16Bit<Parameter> ? 64 : 128;
+  static constexpr int kRegisters = kIs16Bit<Parameter> ? 80 : 128;
   ChannelNorm<T, Parameter> norm;
 
   NORMKERN_DEVICE void run(Column& column, ColumnTile<T>& tile) const {

@@ -47,10 +47,22 @@ NORMKERN_DEVICE Chunks<T, kCount> load_pieces(bool has_vectors, Locate piece) {
   return chunks;
 }
 
+// The compiler may split an assignment into stores of one word, and partly filled sectors are slow.
+template <class T>
+NORMKERN_DEVICE void store_vectors(T* to, const Chunk<T>& chunk) {
+#pragma unroll
+  for (int i = 0; i < Chunk<T>::kWords; i += 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 4 * i / sizeof(T)),
+                 "r"(chunk.words[i]), "r"(chunk.words[i + 1]), "r"(chunk.words[i + 2]),
+                 "r"(chunk.words[i + 3])
+                 : "memory");
+  }
+}
+
 template <class T>
 NORMKERN_DEVICE void store_piece(bool has_vectors, Piece<T> piece, const Chunk<T>& chunk) {
   if (__builtin_expect(has_vectors, true)) {
-    if (piece.count > 0) store_whole(reinterpret_cast<char*>(piece.data), chunk);
+    if (piece.count > 0) store_vectors(piece.data, chunk);
     return;
   }
   const auto elements = bit_cast<Elements<T>>(chunk);
