@@ -14,7 +14,7 @@ Sizes leading_dimensions(const View& input, RowOrder order) {
   for (int64_t dim = input.rank - 2; dim >= 0; --dim) {
     if (input.sizes[dim] == 1) continue;
     const auto is_outer = [&](int64_t other) {
-      return order == RowOrder::kMemory && input.strides[other] > input.strides[dim];
+      return order != RowOrder::kLogical && input.strides[other] > input.strides[dim];
     };
     dims.insert(std::find_if(dims.begin(), dims.end(), is_outer), dim);
   }
@@ -53,13 +53,33 @@ Shape Layout::arrange() {
   return merge_dimensions(RowOrder::kLogical).value();
 }
 
+Sizes Layout::ordered_dimensions(RowOrder order) const {
+  // A sample with this many elements pushes a table's row out of L2 before the next one needs it.
+  // Shorter ones run one after the other, because only consecutive rows are prefetched.
+  constexpr int64_t kLongSample = 1 << 23;
+  Sizes dims = leading_dimensions(input_, order);
+  if (order != RowOrder::kForTables) return dims;
+  const auto shares_tables = [&](int64_t dim) {
+    const auto differs = [&](const Entry& entry) {
+      return entry.table && stride_along(entry, dim);
+    };
+    return std::none_of(entries_.begin(), entries_.end(), differs);
+  };
+  const auto tokens = std::find_if_not(dims.begin(), dims.end(), shares_tables);
+  const auto samples = std::find_if(tokens, dims.end(), shares_tables);
+  int64_t elements = input_.width;
+  std::for_each(dims.begin(), samples, [&](int64_t dim) { elements *= input_.size(dim); });
+  if (elements >= kLongSample) std::stable_partition(tokens, dims.end(), shares_tables);
+  return dims;
+}
+
 // Merges each leading dimension into the one inside it wherever every tensor allows that.
 // Gives up if too many remain.
 std::optional<Shape> Layout::merge_dimensions(RowOrder order) {
   int64_t dims[kLeadingDims];   // The innermost of each run of merged dimensions.
   int64_t sizes[kLeadingDims];  // The size of the whole run.
   int count = 0;
-  for (const int64_t dim : leading_dimensions(input_, order)) {
+  for (const int64_t dim : ordered_dimensions(order)) {
     const auto continues_run = [&](const Entry& entry) {
       return stride_along(entry, dim) == stride_along(entry, dims[count - 1]) * sizes[count - 1];
     };

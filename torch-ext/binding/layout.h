@@ -11,8 +11,12 @@
 
 namespace normkern {
 
-// The order in which rows are numbered. Buffers that a kernel indexes by row need the logical one.
-enum class RowOrder { kLogical, kMemory };
+// The order in which rows are numbered.
+enum class RowOrder {
+  kLogical,  // Buffers that a kernel indexes by row need this one.
+  kMemory,
+  kForTables,  // As in memory, except that long samples which share their tables take turns.
+};
 
 class Layout {
  public:
@@ -75,6 +79,7 @@ class Layout {
   }
 
   Shape arrange();
+  Sizes ordered_dimensions(RowOrder order) const;
   std::optional<Shape> merge_dimensions(RowOrder order);
   int64_t stride_along(const Entry& entry, int64_t dim) const;
   void replace(Entry& entry, const Sizes& shape);

@@ -72,7 +72,7 @@ struct Angles {
 
 void rotate(const View& input, Angles& angles, const View& out) {
   Operand from, to;
-  Layout layout(input, RowOrder::kMemory);
+  Layout layout(input, RowOrder::kForTables);
   layout.read(input, from);
   layout.write(out, to);
   angles.bind(layout);
@@ -116,7 +116,8 @@ struct FusedInputs {
   void run(const View& out) {
     NormArgs args;
     Operand to;
-    Layout layout(norm.input, RowOrder::kMemory);
+    // A norm across heads gains more from prefetching than from finding its tables in L2.
+    Layout layout(norm.input, angles.row_rank == 2 ? RowOrder::kMemory : RowOrder::kForTables);
     norm.bind(layout, args);
     layout.write(out, to);
     angles.bind(layout);
@@ -157,7 +158,7 @@ std::tuple<Tensor, OptionalTensor> fused_backward(Tensor grad_tensor, NORMKERN_F
   if (of_weight && rows.rows() == 0) torch::stable::zero_(*of_weight);
 
   NormBackwardArgs args{in.norm.options};
-  Layout layout(rows, RowOrder::kMemory);
+  Layout layout(rows, RowOrder::kForTables);
   layout.read(rows, args.rows);
   layout.read(in.norm.weight, args.weight);
   layout.read(grad, args.grad);

@@ -22,6 +22,7 @@ from .cases import (
     ALL_HEADS,
     PAIRINGS,
     RMSNORM_ROPE,
+    ROPE,
     all_pairs,
     half_of_the_pairs,
     tables,
@@ -156,6 +157,21 @@ def test_across_heads_that_are_not_neighbours(heads, device):
     assert_identical(result, expected)
     assert_identical(nk.rmsnorm_rope(**arguments, out=x), expected)
     assert_guards_intact({"out": out, "input": x})
+
+
+@each("case", {"rope": ROPE, **SPANS})
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("shape", [(3, 2049, 32, 128), (2, 2**16 + 1, 3, 128)], ids=str)
+def test_long_samples_that_share_their_tables(shape, heads_first, case, cuda):
+    """The kernels take their rows in turns."""
+    arguments = case.arguments(shape, cuda)
+    arguments.update({name: arguments[name][:1] for name in ("cos", "sin")})
+    if heads_first:
+        arguments["input"] = arguments["input"].transpose(1, 2).contiguous().transpose(1, 2)
+    found = both_ways(case.op, arguments, ["input"])
+    for i, sample in enumerate(arguments["input"].split(1)):
+        alone = both_ways(case.op, {**arguments, "input": sample}, ["input"])
+        assert_identical({name: whole[i : i + 1] for name, whole in found.items()}, alone)
 
 
 def test_a_norm_that_overflows_its_dtype_is_rotated_as_it_is_rounded(device):
