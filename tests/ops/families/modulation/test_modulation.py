@@ -106,7 +106,7 @@ def test_every_width_under_every_plan(case, device, plans):
 @each("dtype", DTYPES)
 @each("elements_at_once", {"short stripes": 2**19, "long stripes": 1})
 def test_the_gradients_sum_any_number_of_tokens(elements_at_once, dtype, case, device, monkeypatch):
-    # The kernel takes a few tokens at a time, from stripes of up to 32.
+    # The kernel takes a few tokens at a time, from stripes of up to 128.
     monkeypatch.setattr(modulation_gradients, "_ELEMENTS_AT_ONCE", elements_at_once)
     for tokens, width in itertools.product((1, 2, 3, 5, 31, 32, 33, 65, 130, 257), (24, 13)):
         arguments = case.but(dtype).arguments((3, tokens, width), device)

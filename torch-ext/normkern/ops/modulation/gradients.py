@@ -16,10 +16,10 @@ Gradients = tuple[Optional[Tensor], ...]
 
 # Short stripes make the sums a large share of the traffic. Long ones leave a GPU short of work,
 # unless the tensor has this many elements for each token of a stripe.
-_ELEMENTS_AT_ONCE = 2**19
+_ELEMENTS_AT_ONCE = 2**18
 # PyTorch adds up a column's stripes with few threads, so many are slow however narrow they are.
 _MANY_STRIPES = 1024
-_SHORTEST_STRIPE, _LONGEST_STRIPE = 4, 32
+_SHORTEST_STRIPE, _LONGEST_STRIPE = 4, 128
 
 
 class Wanted(NamedTuple):
