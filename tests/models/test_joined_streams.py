@@ -252,3 +252,30 @@ def test_the_attention_of_real_models(name, left, device):
     with Joins() as theirs:
         assert_same(actual, stock(*inputs))
     assert (ours.count, theirs.count) == (left, 3)
+
+
+def _normalise(module, total, scale):
+    if module.skips:
+        return scale, scale
+    y = module.layer_norm(total)
+    return y, scale
+
+
+class HelperMaySkipItsNorm(Parts):
+    skips = False
+
+    def forward(self, x, y):
+        total = x + y
+        normed, scale = _normalise(self, total, y)
+        return normed * (1 + scale), total
+
+
+@torch.no_grad()
+def test_a_step_that_only_one_of_a_helpers_returns_has_taken(device):
+    inputs = streams(device, tokens=(8, 8))
+    stock, patched = pair(HelperMaySkipItsNorm(), inputs[0])
+    for skips in (False, True):
+        stock.skips = patched.skips = skips
+        with Launches() as seen:
+            assert_same(patched(*inputs), stock(*inputs))
+        assert skips or seen.counts == {"modulated_norm": 1}

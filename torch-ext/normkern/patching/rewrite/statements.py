@@ -195,7 +195,10 @@ class Generator:
         value, holders = node.value, self._waiting.holders
         if names := syntax.names_in_tuple(value):
             self._leave(value)
-            items = {index: holders[name] for index, name in enumerate(names) if name in holders}
+            # Another `return` may give something else in the same place. So computing an item
+            # does not prove that the caller's own steps, which it may hold here, are computed.
+            held = {index: holders[name] for index, name in enumerate(names) if name in holders}
+            items = {index: Held(each.last, each.sites) for index, each in held.items()}
             self._returned = merged(self._returned, items)
         elif names := syntax.unpacked_names(node):
             self._simple(node)
