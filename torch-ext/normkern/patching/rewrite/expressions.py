@@ -186,6 +186,11 @@ class Expressions:
         else:
             found = self._writer.names.fresh("_found")
             test = self._checked(f"({found} := $check($owner, $callee))", site.check, parts[0])
+            if site.may_wait is not None:
+                template = f"$test and $may_wait({found}, $x)"
+                test = self._writer.expression(
+                    template, test=test, may_wait=site.may_wait, x=lazy[0]
+                )
             as_written = syntax.replaced(site.node, dict(zip(site.parts, parts)))
             otherwise = self._multiply if type(site) is LinearCall else self._unknown
             self.branches(

@@ -14,7 +14,7 @@ import ast
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ..._dispatch.checks import FLOATS
 from ..._dispatch.private import convolves_with_cudnn
@@ -26,7 +26,13 @@ from ...ops.groupnorm.formulas import along_channels
 from .arithmetic import Add
 from .site import Facts, Meaning, Node, Planning, Site, is_unary
 
-_METHODS = {cls: (cls.forward, cls._conv_forward) for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+# Another library may have replaced a method before this import. Its code has other globals.
+_METHODS = {
+    cls: methods
+    for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    for methods in [(cls.forward, cls._conv_forward)]
+    if all(getattr(method, "__globals__", None) is vars(nn.modules.conv) for method in methods)
+}
 _OVERRIDES = frozenset(("_conv_forward", "weight", "bias"))
 
 
@@ -52,7 +58,7 @@ class ConvolutionCall(Site[Convolution]):
         if node.keywords or not is_unary(node):
             return None
         site = cls(node, [node.func, *node.args], operands=[1])
-        site.check = as_convolution
+        site.check, site.may_wait = as_convolution, _is_outside_autograd
         return site
 
     def describe(self, node: Node, plan: Planning) -> Facts[Convolution] | None:
@@ -83,6 +89,14 @@ def as_convolution(owner: nn.Module, module: Any) -> tuple[Any, Tensor, Tensor] 
     if has_sizes and type(weight) is type(bias) is nn.Parameter:
         return (stride, padding, dilation, state["groups"]), weight, bias
     return None
+
+
+def _is_outside_autograd(found: tuple[Any, Tensor, Tensor], x: Any) -> bool:
+    """A convolution that ran late would change the order in which gradients are summed."""
+    if not is_grad_enabled():
+        return True
+    _, weight, bias = found
+    return not (weight.requires_grad or bias.requires_grad or getattr(x, "requires_grad", True))
 
 
 def preview_image(x: Any, plan: Planning) -> Any:

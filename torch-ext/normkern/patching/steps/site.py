@@ -103,6 +103,8 @@ class Site(Generic[Role]):
         self.node, self.parts, self.operands = node, parts, operands
         self.peeked: Sequence[int] = ()  # Parts of which only the dtype and device matter.
         self.check: Check | None = None
+        # A further test, of what `check` has found and of the first operand, which may be a step.
+        self.may_wait: Callable[[Any, Any], bool] | None = None
         self.label: str | None = None  # In place of the name that a rule has for it.
         self.refusal: str | None = None  # Why no fusion can have it.
         # It takes so many of PyTorch's ops that its kernel pays alone, and at any size.
