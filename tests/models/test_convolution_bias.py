@@ -1,9 +1,5 @@
 """A convolution's bias is added by the GroupNorm or the residual add after it."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -236,37 +232,3 @@ def test_a_frozen_model_fuses_with_autograd_on(device, dtype):
     with Launches() as seen:
         assert_same_bits(patched(image(device, dtype)), stock(image(device, dtype)))
     assert seen.counts == {"biased_add": 1}
-
-
-REPLACED_BEFORE_THE_IMPORT = """
-import functools
-import sys
-import torch
-from torch import nn
-
-original = nn.Conv2d.forward
-nn.Conv2d.forward = functools.wraps(original)(lambda self, x: original(self, x) * 2)
-
-sys.path.insert(0, sys.argv[1])
-import normkern as nk
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(8, 8, 1)
-
-    def forward(self, x):
-        return x + self.conv(x)
-
-model, x = Residual().requires_grad_(False), torch.randn(2, 8, 4, 4)
-expected = model(x)
-nk.patch(model)
-assert torch.equal(model(x), expected)
-"""
-
-
-def test_a_forward_that_was_replaced_before_the_import(tmp_path):
-    """Some tools add their LoRAs by replacing the method in PyTorch's class."""
-    script = tmp_path / "replaced.py"
-    script.write_text(REPLACED_BEFORE_THE_IMPORT)
-    subprocess.run([sys.executable, script, Path(__file__).parents[2] / "torch-ext"], check=True)

@@ -100,7 +100,7 @@ def without_hooks(names: Namespace, module: str) -> Iterator[str]:
 
 def _is_bare(names: Namespace, cls: type[nn.Module]) -> Iterator[str]:
     yield f"type(module) is {names.name(cls)}"
-    yield f"{names.name(cls)}.forward is {names.name(cls.forward)}"
+    yield f"{names.name(cls)}.forward is {names.name(hooks.original_method(cls), 'forward')}"
     yield _state("module")
     yield from _calls(names, "module", None)
 

@@ -5,6 +5,7 @@ It lists PyTorch's private names for the hooks of an `nn.Module`.
 
 from __future__ import annotations
 
+import sys
 from operator import attrgetter, itemgetter
 
 from torch import nn
@@ -34,6 +35,13 @@ def is_bare(module: nn.Module) -> bool:
     if is_scripted(module) or (own is not None and own != type(module).forward.__get__(module)):
         return False
     return not has_hooks(module)
+
+
+def original_method(cls: type[nn.Module], name: str = "forward") -> object:
+    """The method from the class's own file, or None if another library has replaced it."""
+    method = getattr(cls, name)
+    is_original = getattr(method, "__globals__", None) is vars(sys.modules[cls.__module__])
+    return method if is_original else None
 
 
 def is_scripted(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..._plans import guards
 from ..._plans.step import Step
 from ..._probe.checkpoints import as_in_first_pass
-from ..._probe.hooks import is_bare
+from ..._probe.hooks import is_bare, original_method
 from ..._probe.isolation import isolated
 from ...quantization import joined
 from ...quantization.linear import QuantizedLinear
@@ -25,9 +25,10 @@ from ..steps.quantized import is_bare_layer
 
 # By class, the forward that is known to write to nothing.
 READING_MODULES = {
-    cls: cls.forward for cls in (nn.Linear, QuantizedLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    cls: original_method(cls)
+    for cls in (nn.Linear, QuantizedLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 }
-_SILU_FORWARD = nn.SiLU.forward
+_SILU_FORWARD = original_method(nn.SiLU)
 _READING_FUNCTIONS = {getattr, hasattr, isinstance, len, nn.functional.linear, torch.where}
 _READING_FUNCTIONS |= {torch.cat, torch.chunk, torch.sigmoid, torch.stack, torch.tanh, torch.unbind}
 # Unpacking anything else may run a generator.

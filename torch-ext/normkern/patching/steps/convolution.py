@@ -19,19 +19,16 @@ from torch import Tensor, is_grad_enabled, nn
 from ..._dispatch.checks import FLOATS
 from ..._dispatch.private import convolves_with_cudnn
 from ..._plans.recording import real
-from ..._probe.hooks import is_bare
+from ..._probe.hooks import is_bare, original_method
 from ..._probe.isolation import autocast_dtype, needs_gradient
 from ..._probe.samples import is_addressable
 from ...ops.groupnorm.formulas import along_channels
 from .arithmetic import Add
 from .site import Facts, Meaning, Node, Planning, Site, is_unary
 
-# Another library may have replaced a method before this import. Its code has other globals.
 _METHODS = {
-    cls: methods
+    cls: (original_method(cls), original_method(cls, "_conv_forward"))
     for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    for methods in [(cls.forward, cls._conv_forward)]
-    if all(getattr(method, "__globals__", None) is vars(nn.modules.conv) for method in methods)
 }
 _OVERRIDES = frozenset(("_conv_forward", "weight", "bias"))
 
