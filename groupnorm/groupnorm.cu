@@ -9,7 +9,7 @@ namespace {
 template <bool kIsBiased>
 struct SumTiles {
   static constexpr bool kSums = true;
-  static constexpr int kResidentBlocks = kIsSm12x ? 2 : kIsBiased ? 3 : 4;
+  static constexpr int kResidentBlocks = (kIsSm12x ? 2 : 4) - kIsBiased;
   Sums* partials;
 
   template <class Share>
@@ -59,7 +59,7 @@ struct FindMoments {
 template <bool kIsBiased>
 struct Normalize {
   static constexpr bool kSums = false;
-  static constexpr int kResidentBlocks = 3;
+  static constexpr int kResidentBlocks = kIsSm12x && kIsBiased ? 2 : 3;
   Planes out;
 
   template <class Share>
