@@ -50,8 +50,17 @@ UNREACHED = {
     "Phi4MultimodalForCausalLM": "model.embed_tokens_extend",
     "SmolLM3ForCausalLM": "*.1.self_attn",
     "Zamba2ForCausalLM": "*.self_attn",
-    "AllegroTransformer3DModel": "*.attn[12]",
+    "AllegroTransformer3DModel": "*.attn[12] pos_embed",
     "StableAudioDiTModel": "*.attn[12]",
+    # Only with other options does an add directly follow the convolution.
+    "AutoencoderDC": "encoder.down_blocks.0.1 decoder.up_blocks.0.0",
+    "DiTTransformer2DModel": "pos_embed",
+    "HunyuanDiT2DModel": "pos_embed",
+    "LatteTransformer3DModel": "pos_embed",
+    "MochiTransformer3DModel": "patch_embed",
+    "PixArtTransformer2DModel": "pos_embed",
+    "SanaTransformer2DModel": "patch_embed",
+    "SD3Transformer2DModel": "pos_embed",
 }
 NOTHING_TO_PATCH = [
     "AutoencoderKLKVAEAudio",

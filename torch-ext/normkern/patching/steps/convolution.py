@@ -45,8 +45,7 @@ class ConvolutionCall(Site[Convolution]):
 
     @classmethod
     def meaning(cls, callee: Any, name: str) -> Meaning | None:
-        has_bias = type(callee) in _METHODS and callee._parameters.get("bias") is not None
-        return Meaning(cls) if has_bias else None
+        return Meaning(cls) if type(callee) in _METHODS and _parts_of(callee) else None
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Convolution] | None:
@@ -77,8 +76,13 @@ def as_convolution(owner: nn.Module, module: Any) -> tuple[Any, Tensor, Tensor] 
     cls = type(module)
     if cls not in _METHODS or _METHODS[cls] != (cls.forward, cls._conv_forward):
         return None
+    return _parts_of(module) if is_bare(module) else None
+
+
+def _parts_of(module: Any) -> tuple[Any, Tensor, Tensor] | None:
+    """Its geometry, weight and bias, if one plain convolution with those is all that it does."""
     state = module.__dict__
-    if not (is_bare(module) and _OVERRIDES.isdisjoint(state) and state["padding_mode"] == "zeros"):
+    if not (_OVERRIDES.isdisjoint(state) and state["padding_mode"] == "zeros"):
         return None
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     stride, padding, dilation = state["stride"], state["padding"], state["dilation"]
