@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import warnings
 
 import torch
@@ -47,6 +48,11 @@ def capture(call, **options):
     with torch.cuda.graph(graph):
         result = call()
     return graph, result
+
+
+def has_tiled_kernels():
+    """sm_75's code has none, and NORMKERN_ARCH may ask for that code on any GPU."""
+    return torch.cuda.get_device_capability() >= (8, 0) and "NORMKERN_ARCH" not in os.environ
 
 
 def count_launches(call):

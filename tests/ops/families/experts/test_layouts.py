@@ -12,7 +12,7 @@ from ops.families.linear.paths import Failures
 from ops.support.compare import assert_identical, bits, named
 from ops.support.marks import each
 from ops.support.placement import LAYOUTS, Layout, assert_guards_intact, dirty, place
-from ops.support.probes import allocated_bytes, capture, count_launches
+from ops.support.probes import allocated_bytes, capture, count_launches, has_tiled_kernels
 from ops.support.quantized import map_parts
 from ops.support.tensors import BF16, FP16
 
@@ -111,7 +111,8 @@ def test_many_slots_take_more_and_no_tokens_none(cuda):
         functools.partial(nk.routed_experts, **Experts("nvfp4").arguments(routing, cuda))
         for routing in (TILES, Routing(0, 3, EXPERTS))
     )
-    assert count_launches(many) > 3 and count_launches(none) == 0
+    assert count_launches(none) == 0
+    assert count_launches(many) > 3 or not has_tiled_kernels()
 
 
 @pytest.mark.parametrize("kind", [*PLAIN, "fp8-groups", BY_EXPERT])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from normkern._dispatch.limits import impose_limits
 from ops.support.compare import assert_identical, bits, named
 from ops.support.marks import each
 from ops.support.placement import LAYOUTS, Layout, assert_guards_intact, dirty, place
-from ops.support.probes import allocated_bytes, count_launches
+from ops.support.probes import allocated_bytes, count_launches, has_tiled_kernels
 from ops.support.quantized import map_parts
 from ops.support.shapes import PLANS_WITH_GB10
 from ops.support.tensors import BF16, FP16, FP32
@@ -109,7 +108,7 @@ def test_many_tokens_go_through_pytorchs_matmul_or_through_tiles(cuda, pytestcon
     major, _ = torch.cuda.get_device_capability()
     if major in (9, 10) and not pytestconfig.getoption("--gb10"):
         assert count_launches(call) >= 3
-    if major >= 8 and "NORMKERN_ARCH" not in os.environ:  # That may ask for sm_75's code.
+    if has_tiled_kernels():
         anchor = torch.empty(1, device=cuda)
         impose_limits(anchor, *PLANS_WITH_GB10["GB10's plan"])
         try:
