@@ -99,6 +99,9 @@ OVERRIDES = {
     "esm": {"pad_token_id": 1},
     "falcon_h1": {"mamba_d_ssm": 2 * WIDTH},
     "funnel": {"block_sizes": [1, 1], "num_decoder_layers": 1},
+    # They do not scale their scores, so the default of 512 makes the softmax as sharp as cpmant's.
+    "gemma4_text": {"global_head_dim": 2 * HEAD},
+    "gemma4_unified_text": {"global_head_dim": 2 * HEAD},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "kolibri1_1": {
