@@ -62,9 +62,21 @@ def instances(cls):
     positional = [WIDTH] if "args" in parameters and not required else []
     for variant in ({}, *(v for v in VARIANTS if v.keys() <= parameters.keys())):
         try:
-            yield cls(*positional, **{**required, **variant}).eval()
+            yield _initialised(lambda: cls(*positional, **{**required, **variant}))  # noqa: B023
         except Exception:
             continue  # It wants a whole model's configuration.
+
+
+def _initialised(construct):
+    """Some classes leave their weight to the model. Deterministic mode fills it with NaN."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        module = construct()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for parameter in module.parameters():
+        parameter.data.nan_to_num_(1.0)
+    return module.eval()
 
 
 def calls(module):
