@@ -24,7 +24,7 @@ from ..._probe.isolation import autocast_dtype, needs_gradient
 from ..._probe.samples import is_addressable
 from ...ops.groupnorm.formulas import along_channels
 from .arithmetic import Add
-from .site import Facts, Meaning, Node, Planning, Site, is_unary
+from .site import Facts, Meaning, Node, Planning, Site
 
 _METHODS = {
     cls: (original_method(cls), original_method(cls, "_conv_forward"))
@@ -49,12 +49,9 @@ class ConvolutionCall(Site[Convolution]):
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Convolution] | None:
-        if not (isinstance(node, ast.Call) and callee and callee.kind is cls):
-            return None
-        if node.keywords or not is_unary(node):
-            return None
-        site = cls(node, [node.func, *node.args], operands=[1])
-        site.check, site.may_wait = as_convolution, _is_outside_autograd
+        site = cls.of_unary_call(node, callee)
+        if site:
+            site.check, site.may_wait = as_convolution, _is_outside_autograd
         return site
 
     def describe(self, node: Node, plan: Planning) -> Facts[Convolution] | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._plans import guards
 from ..._probe.isolation import autocast_dtype
 from ..._probe.samples import is_addressable
-from .site import Facts, Meaning, Node, Planning, Site, is_unary, outline
+from .site import Facts, Meaning, Node, Planning, Site, outline
 
 
 class Linear(NamedTuple):
@@ -49,12 +49,9 @@ class LinearCall(Site[Linear]):
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Linear] | None:
-        if not (isinstance(node, ast.Call) and callee and callee.kind is cls):
-            return None
-        if node.keywords or not is_unary(node):
-            return None
-        site = cls(node, [node.func, *node.args], operands=[1])
-        site.check = _as_linear
+        site = cls.of_unary_call(node, callee)
+        if site:
+            site.check = _as_linear
         return site
 
     def describe(self, node: Node, plan: Planning) -> Facts[Linear] | None:

@@ -28,7 +28,7 @@ from ..methods.replacement import Replacement
 from ..notes import NOTES
 from .checks import Vouched, guarded
 from .convolution import preview_image
-from .site import Check, Facts, Meaning, Node, Planning, Role, Site, is_unary, outline
+from .site import Check, Facts, Meaning, Node, Planning, Role, Site, outline
 
 _RUNS_BY_ITSELF = Skip("a norm has hooks or has changed, and so runs by itself")
 
@@ -81,12 +81,9 @@ class _PatchedCall(Site[Role]):
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Role] | None:
-        if not (isinstance(node, ast.Call) and callee and callee.kind is cls):
-            return None
-        if node.keywords or not is_unary(node):
-            return None
-        site = cls(node, [node.func, *node.args], operands=[1])
-        site.check, site.is_costly = cls.new_check(), callee.detail
+        site = cls.of_unary_call(node, callee)
+        if site and callee:
+            site.check, site.is_costly = cls.new_check(), callee.detail
         return site
 
     @classmethod

@@ -14,7 +14,7 @@ from ..._probe.isolation import autocast_dtype
 from ...formats import Format
 from ...quantization import joined
 from ...quantization.linear import QuantizedLinear
-from .site import Check, Facts, Meaning, Node, Planning, Role, Site, is_unary, outline
+from .site import Check, Facts, Meaning, Node, Planning, Role, Site, outline
 
 
 class LayerKind(NamedTuple):
@@ -35,12 +35,9 @@ class LayerCall(Site[Role]):
 
     @classmethod
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Role] | None:
-        if not (isinstance(node, ast.Call) and callee and callee.kind is cls):
-            return None
-        if node.keywords or not is_unary(node):
-            return None
-        site = cls(node, [node.func, *node.args], operands=[1])
-        site.kind, site.check = callee.detail, _check_for(callee.detail.input_format)
+        site = cls.of_unary_call(node, callee)
+        if site and callee:
+            site.kind, site.check = callee.detail, _check_for(callee.detail.input_format)
         return site
 
 

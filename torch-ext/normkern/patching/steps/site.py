@@ -17,6 +17,7 @@ from ..._probe.samples import is_addressable
 from ...formats import Format
 
 Role = TypeVar("Role")
+Kind = TypeVar("Kind", bound="Site[Any]")
 # For a module and what it is about to call, a tuple that starts with what is known of the callee.
 # If it is None, the call runs as it is written.
 Check = Callable[[nn.Module, Any], Any]
@@ -128,6 +129,15 @@ class Site(Generic[Role]):
     def spelled(cls, node: ast.expr, callee: Meaning | None) -> Site[Role] | None:
         """The site for an expression of this kind. `callee` is given if it is a call."""
         raise NotImplementedError
+
+    @classmethod
+    def of_unary_call(cls: type[Kind], node: ast.expr, callee: Meaning | None) -> Kind | None:
+        """The site for `callee(x)`, if the callee is of this kind."""
+        if not (isinstance(node, ast.Call) and callee and callee.kind is cls):
+            return None
+        if node.keywords or not is_unary(node):
+            return None
+        return cls(node, [node.func, *node.args], operands=[1])
 
     def describe(self, node: Node, plan: Planning) -> Facts[Role] | None:
         """None if no kernel takes the step with these operands."""
