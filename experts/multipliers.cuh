@@ -127,6 +127,15 @@ struct AlongColumns {
   }
 };
 
+// The warps of each block: enough to keep the GPU's memory busy, and no more than there are steps.
+inline int plan_splits(int64_t blocks, int row_tiles, int least, int most,
+                       const DeviceLimits& device) {
+  const int64_t enough_warps = 16 / row_tiles * device.multiprocessors;
+  int splits = 1;
+  while (splits < most && (splits < least || blocks * splits < enough_warps)) splits *= 2;
+  return splits;
+}
+
 template <class Multiplier>
 void plan_and_launch(const Projection& projection, const Launcher& launcher) {
   const Routing& routing = projection.routing;

@@ -25,40 +25,56 @@ NORMKERN_ANYWHERE int64_t row_groups_of(const Product& product, int layer, int r
   return product.is_gated ? (layer == 0) * rows / (8 * row_tiles) : rows / (16 * row_tiles);
 }
 
-// The warps of each block: enough to keep the GPU's memory busy, and no more than there are steps.
-inline int plan_splits(int64_t blocks, int row_tiles, int least, int most,
+// How many warps a multiprocessor has registers for, in the kernels for bf16 tokens on sm_90.
+inline int resident_warps(const ProductPlan& plan, bool four_bits) {
+  if (plan.token_tiles == 4) return four_bits ? 8 : 12;
+  if (plan.token_tiles == 2) return four_bits ? 12 : 16;
+  return plan.row_tiles == 2 ? 16 : four_bits ? 24 : 32;
+}
+
+inline int steps_in_row(const Weight& weight) {
+  return ceil_div(weight.width, weight.four_bits() ? 128 : 64);
+}
+
+// The time of the busiest multiprocessor, in arbitrary units. Its weights are fitted to an H200.
+inline int64_t cost_of(const ProductPlan& plan, const Product& product,
                        const DeviceLimits& device) {
-  const int64_t enough_warps = 16 / row_tiles * device.multiprocessors;
-  int splits = 1;
-  while (splits < most && (splits < least || blocks * splits < enough_warps)) splits *= 2;
-  return splits;
+  const bool four_bits = product.first_weight().four_bits();
+  const int steps = steps_in_row(product.first_weight());
+  int64_t rows = 0;
+  for (int layer = 0; layer < product.count; ++layer) rows += product.layers[layer].weight.rows;
+  const int64_t blocks = ceil_div(
+      ceil_div(rows, 16 * plan.row_tiles) * ceil_div(product.tokens.count, 8 * plan.token_tiles),
+      device.multiprocessors);
+  // Larger tiles load less in total, since each load of a step meets more of the other operand.
+  const int loads_in_step = 2 * plan.row_tiles + (four_bits ? 2 : 1) * plan.token_tiles;
+  // A warp waits for memory in each of its steps, and then for the sums of the other warps.
+  const int latency = 8 * ceil_div(steps, plan.splits) + plan.splits;
+  const int64_t waves = ceil_div(blocks, resident_warps(plan, four_bits) / plan.splits);
+  return blocks * steps * loads_in_step + waves * latency;
+}
+
+// Whether kernels.cuh has that kernel, and the tokens reach into the second half of its tiles.
+inline bool is_candidate(const ProductPlan& plan, const Product& product, bool aligned) {
+  if (plan.row_tiles == 1) return true;
+  return aligned && (plan.token_tiles == 1 ? product.first_weight().four_bits()
+                                           : product.tokens.count > 4 * plan.token_tiles);
 }
 
 inline ProductPlan plan_product(const Product& product, bool aligned, const DeviceLimits& device) {
-  const Weight& weight = product.first_weight();
-  int64_t rows = 0;
-  for (int layer = 0; layer < product.count; ++layer) rows += product.layers[layer].weight.rows;
-  const int64_t tokens = product.tokens.count, processors = device.multiprocessors;
-  const auto blocks = [&](const ProductPlan& plan) {
-    return ceil_div(rows, 16 * plan.row_tiles) * ceil_div(tokens, 8 * plan.token_tiles);
-  };
-  // Larger tiles share more loads and more decoding, as long as enough blocks are left for
-  // each multiprocessor. The numbers come from a sweep on an H200.
-  const auto leaves = [&](const ProductPlan& plan, double for_each) {
-    return aligned && blocks(plan) >= for_each * processors;
-  };
-  ProductPlan plan;
-  if (tokens > 16 && leaves({2, 4}, weight.four_bits() ? 0.9 : 4)) {
-    plan = {2, 4};
-  } else if (tokens > 8 && leaves({2, 2}, weight.four_bits() ? 0.4 : 0.75)) {
-    plan = {2, 2};
-  } else if (tokens <= 8 && weight.four_bits() && leaves({2, 1}, 0.75)) {
-    plan = {2, 1};
+  // The cost would give a large weight fewer than four warps to a row, but that measured slower.
+  const int least = steps_in_row(product.first_weight()) > 2 ? 4 : 1;
+  ProductPlan best;
+  int64_t lowest = INT64_MAX;
+  for (ProductPlan plan : {ProductPlan{1, 1}, {2, 1}, {2, 2}, {2, 4}}) {
+    if (!is_candidate(plan, product, aligned)) continue;
+    const int most = most_warps(plan.token_tiles, aligned);
+    for (plan.splits = least; plan.splits <= most; plan.splits *= 2) {
+      if (const int64_t cost = cost_of(plan, product, device); cost < lowest)
+        best = plan, lowest = cost;
+    }
   }
-  const int steps = ceil_div(weight.width, weight.four_bits() ? 128 : 64);
-  const int most = std::min(steps, most_warps(plan.token_tiles, aligned));
-  plan.splits = plan_splits(blocks(plan), plan.row_tiles, 4, most, device);
-  return plan;
+  return best;
 }
 
 // A block of the kernel in tiles.

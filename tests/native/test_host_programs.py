@@ -1,10 +1,13 @@
 """Runs the parts of the engine that need no GPU: plans, prefetches, division and conversions."""
 
+import itertools
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from ops.families.linear.paths import PATHS
+from ops.support.shapes import PLANS
 
 from normkern._jit import BuildError
 from normkern._jit.targets import Target
@@ -63,6 +66,45 @@ def test_plans_keep_what_the_kernels_assume(check_plans, multiprocessors, cluste
     assert whole > 0
     assert streamed > 0
     assert (clustered > 0) == (cluster_blocks > 1)
+
+
+@pytest.fixture(scope="module")
+def plan_product(tmp_path_factory):
+    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
+    program = build(tmp_path_factory.mktemp("product"), compiler, HERE / "plan_product.cpp")
+    return lambda *arguments: run(program, *arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "tiles", "widths_of_codes"),
+    [
+        ("one tile of rows", [1, 1], (4, 8)),
+        ("one tile for many tokens", [1, 1], (4, 8)),
+        ("two tiles of rows", [2, 1], (4,)),
+        ("two tiles of tokens", [2, 2], (4, 8)),
+        ("four tiles of tokens", [2, 4], (4, 8)),
+    ],
+)
+def test_the_products_tests_reach_each_of_its_kernels(plan_product, name, tiles, widths_of_codes):
+    path = PATHS[name]
+    for bits, shape in itertools.product(widths_of_codes, [(141, 416), (70, 32)]):
+        assert plan_product(PLANS[path.plan][0], *shape, path.tokens, bits)[:2] == tiles
+
+
+@pytest.mark.parametrize(
+    ("call", "fastest"),
+    [
+        ((4096, 2048, 1, 4), [2, 1, 8]),
+        ((6144, 4096, 1, 4), [1, 1, 8]),
+        ((28672, 4096, 1, 4), [2, 1, 4]),
+        ((6144, 2048, 32, 4), [2, 2, 4]),
+        ((4096, 14336, 1, 8), [1, 1, 16]),
+        ((12288, 2048, 32, 8), [2, 4, 4]),
+    ],
+)
+def test_a_product_gets_the_plan_that_was_fastest_on_an_h200(plan_product, call, fastest):
+    """A call is the weight's rows and width, the tokens, and the bits of a code."""
+    assert plan_product(132, *call) == fastest
 
 
 def test_prefetches_stay_within_the_input_and_cover_it(tmp_path):

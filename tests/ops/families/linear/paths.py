@@ -29,7 +29,7 @@ PATHS = {
     "one tile for many tokens": Path(17, "few-rows plan"),
     "two tiles of rows": Path(8, "many-rows plan"),
     "two tiles of tokens": Path(9, "many-rows plan"),
-    "four tiles of tokens": Path(41, "many-rows plan"),
+    "four tiles of tokens": Path(57, "many-rows plan"),
     "staged, in parts": Path(170, "GB10's plan"),
     "staged, whole rows": Path(201, "plan without clusters"),
     "misaligned": Path(9, layout=Layout(1)),
