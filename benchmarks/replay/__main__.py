@@ -62,7 +62,9 @@ def _measure(variant: Variant, streams: int, context: int, has_targets: bool) ->
     row["bytes"] = bytes_per_step(variant.model, streams, context)
     caller = Caller(variant, streams, context)
     try:
-        row |= caller.steady(REPEATS) | caller.whole_calls() if has_targets else caller.steady(1)
+        row |= caller.steady(REPEATS if has_targets else 1)
+        if has_targets and variant.report is not None:
+            row |= caller.whole_calls()
     except torch.OutOfMemoryError:
         return row
     row |= {name: round(value, 3) for name, value in row.items() if isinstance(value, float)}

@@ -2,11 +2,14 @@
 
 import statistics
 import time
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 import transformers
+
+from benchmarks.models import wall
 
 from .subjects import Variant
 
@@ -14,6 +17,7 @@ EAGER_TOKENS, TOKENS, SHORT_CALL, HUGE_LIMIT = 6, 24, 8, 32768
 # A larger prompt would take most of the run, so random keys and values stand for it.
 MOST_PROMPT_TOKENS = 8192
 REPEATS = 3  # At the size that has targets. The best counts, since a shared host has slow spells.
+WHOLE_CALL_SECONDS = 4.0  # For which the three kinds of short call take turns.
 PREFILL_CHUNK = 2048  # For attention that keeps its scores in memory, as gpt-oss's does.
 
 
@@ -54,22 +58,30 @@ class Caller:
         }
 
     def whole_calls(self) -> dict[str, Any]:
-        """A short call, and the same call where only a stopping criterion keeps it short."""
+        """A short call, the same without a graph, and where only a stopping criterion ends it."""
 
         def stop(ids: torch.Tensor, scores: Any) -> torch.Tensor:
             return ids.new_full((len(ids),), ids.shape[1] == self._ids.shape[1] + SHORT_CALL).bool()
 
-        limits = {"short": SHORT_CALL} | ({"unlimited": HUGE_LIMIT} if self._variant.report else {})
+        call = partial(self._call, stopping_criteria=[stop])
+        calls: dict[str, Any] = {
+            "short": partial(call, SHORT_CALL),
+            "eager": partial(call, SHORT_CALL, may_replay=False),
+            "unlimited": partial(call, HUGE_LIMIT),
+        }
         found: dict[str, Any] = {}
-        for name, limit in REPEATS * list(limits.items()):
+        for name, warm_up in calls.items():
             if self._ids.is_cuda:
                 torch.cuda.reset_peak_memory_stats()
-            total, _ = self._call(limit, stopping_criteria=[stop])
-            found[f"{name}_call_ms"] = min(total, found.get(f"{name}_call_ms", total))
+            warm_up()
             found[f"{name}_call_bytes"] = self._ids.is_cuda and torch.cuda.max_memory_allocated()
-        return found
+        seconds = WHOLE_CALL_SECONDS if self._ids.is_cuda else 0
+        timings = wall.measure(calls, self._ids.device.type, seconds, steps_per_turn=1)
+        return found | {f"{name}_call_ms": timing.wall_ms for name, timing in timings.items()}
 
-    def _call(self, tokens: int, **settings: Any) -> tuple[float, list[float]]:
+    def _call(
+        self, tokens: int, may_replay: bool = True, **settings: Any
+    ) -> tuple[float, list[float]]:
         """Its time, and the wait for each token, in ms."""
         model, clock = self._variant.model, _Clock()
         if self._static_cache is not None:
@@ -81,8 +93,10 @@ class Caller:
             settings["prefill_chunk_size"] = PREFILL_CHUNK
         mask = torch.ones_like(self._ids)
         mask.sum().item()  # Waits for the GPU.
+        # `cudagraph` sets a method on the instance, so the class still has the eager one.
+        generate = model.generate if may_replay else partial(type(model).generate, model)
         start = time.perf_counter()
-        model.generate(
+        generate(
             self._ids,
             attention_mask=mask,
             max_new_tokens=tokens,

@@ -91,9 +91,7 @@ def _targets(rows: dict[tuple[str, str], Row]) -> Iterator[list[str]]:
     replayed = {key: row for key, row in rows.items() if "unlimited_call_ms" in row}
     ratios = {
         ("A call of 8 tokens, against the same variant's eager call", 1.0): {
-            (model, name): rows[model, name.removesuffix(REPLAYED)]["short_call_ms"]
-            / row["short_call_ms"]
-            for (model, name), row in replayed.items()
+            key: row["eager_call_ms"] / row["short_call_ms"] for key, row in replayed.items()
         },
         **{
             (f"{what} with `max_new_tokens=8`, over that with 32768", 1 / UNLIMITED_SLACK): {

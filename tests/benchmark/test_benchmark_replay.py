@@ -38,6 +38,16 @@ def test_verdicts_and_projections():
     assert "| Llama-8B | NVFP4 | 1 | 4.60 | 50 | 38.8 (TensorRT-LLM) |" in text
 
 
+def test_a_short_call_is_judged_against_the_calls_that_took_turns_with_it():
+    machine = {"gpu": "G", "cpu": "C", "versions": {"torch": "2", "transformers": "5"}}
+    row = {"model": "Llama-8B", "variant": "FP8 + cudagraph", "streams": 1, "context": 256}
+    row |= {"bytes": 1e9, "reason": None, "token_ms": 4.0, "unlimited_call_bytes": 0}
+    row |= {"short_call_ms": 100.0, "eager_call_ms": 150.0, "unlimited_call_ms": 125.0}
+    text = tables([machine, row])
+    assert "eager call | 1.00× | 1.50× | yes |" in text
+    assert "32768 | 0.91× | 0.80× | no |" in text
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_toy_run_marks_what_did_not_replay(tmp_path, capsys):
     out = tmp_path / "results.jsonl"
