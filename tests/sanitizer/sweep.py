@@ -29,7 +29,7 @@ TOKENS_AND_WEIGHT_ROWS = (
     (3, 21),
     (7, 141),
     (13, 141),
-    (37, 77),
+    (57, 77),
     (STAGED_TOKENS, 77),
     (MANY_TOKENS + 1, 141),
 )
