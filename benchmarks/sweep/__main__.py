@@ -56,7 +56,7 @@ def _figures(family: Family, case: Case, draw: PooledDraw) -> Record:
     return figures
 
 
-def render(header: Record, records: list[Record]) -> str:
+def render(headers: list[Record], records: list[Record]) -> str:
     groups: defaultdict[str, defaultdict[str, list[Record]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -65,7 +65,8 @@ def render(header: Record, records: list[Record]) -> str:
     lines = [["[of copy: median, worst]", *SIZES]]
     lines += [[op, *(_summary(sizes[size]) for size in SIZES)] for op, sizes in groups.items()]
     shares = align(lines, left=tuple(range(len(SIZES) + 1)))
-    return f"{header['gpu']}, {header['date']}\n{shares}\n\n{_against_pytorch(records)}"
+    title = "; ".join(f"{header['gpu']}, {header['date']}" for header in headers)
+    return f"{title}\n{shares}\n\n{_against_pytorch(records)}"
 
 
 def _against_pytorch(records: list[Record]) -> str:
@@ -122,8 +123,10 @@ def main(argv: list[str] | None = None) -> None:
         path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     if not path.exists():
         sys.exit(f"There is no {path}.")
-    header, *records = map(json.loads, path.read_text().splitlines())
-    print(render(header, records))
+    # As in a suite's file, each run's shapes follow a line with its GPU and date.
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    headers = [line for line in lines if "gpu" in line]
+    print(render(headers, [line for line in lines if "op" in line]))
 
 
 if __name__ == "__main__":

@@ -113,6 +113,14 @@ def test_the_gradients_sum_any_number_of_tokens(elements_at_once, dtype, case, d
         assert_within_bounds(case.op, arguments, where=f"{tokens} tokens of width {width}")
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "length"), [(552_337, 81, 32), (4136, 1273, 10), (43_352, 1032, 128)]
+)
+def test_odd_widths_are_summed_in_shorter_stripes(tokens, width, length):
+    """Stripes of 128 took the first of these behind PyTorch on an H100."""
+    assert modulation_gradients._stripe_length(tokens * width, tokens, width) == length
+
+
 @pytest.mark.parametrize("shape", [(3, 35, 24), (1, 1, 24), (2, 3, 35, 13)], ids=str)
 def test_the_parameters_broadcast_each_in_its_own_way(shape, device):
     cases = [MODULATE.but(scale=a, shift=b) for a, b in itertools.product(BROADCASTS, repeat=2)]

@@ -19,7 +19,7 @@ Gradients = tuple[Optional[Tensor], ...]
 _ELEMENTS_AT_ONCE = 2**18
 # PyTorch adds up a column's stripes with few threads, so many are slow however narrow they are.
 _MANY_STRIPES = 1024
-_SHORTEST_STRIPE, _LONGEST_STRIPE = 4, 128
+_SHORTEST_STRIPE, _LONGEST_STRIPE, _LONGEST_RAGGED_STRIPE = 4, 128, 32
 
 
 class Wanted(NamedTuple):
@@ -52,7 +52,7 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
 
     *leading, tokens, width = grad.shape if grad.dim() > 1 else (1, *grad.shape)
     by_token = any(_varies_by_token(t.shape) for t in (scale, *sums) if t is not None)
-    stripes = tokens if by_token else -(-tokens // _stripe_length(grad.numel(), tokens))
+    stripes = tokens if by_token else -(-tokens // _stripe_length(grad.numel(), tokens, width))
     striped = (*leading, stripes, width)
 
     def by_sample(tensor: Tensor, rows: int) -> Tensor:
@@ -76,9 +76,12 @@ def of_modulation(ctx: Any, grad: Tensor) -> Gradients:
     return of_input, of_scale, grad if passes_through else of_addend
 
 
-def _stripe_length(elements: int, tokens: int) -> Any:
-    length = torch.sym_max(elements // _ELEMENTS_AT_ONCE, tokens // _MANY_STRIPES)
-    return torch.sym_min(torch.sym_max(length, _SHORTEST_STRIPE), _LONGEST_STRIPE)
+def _stripe_length(elements: int, tokens: int, width: int) -> Any:
+    at_once, longest = _ELEMENTS_AT_ONCE, _LONGEST_STRIPE
+    if width % 8:  # Such rows load more slowly, so the GPU needs more stripes to keep it busy.
+        at_once, longest = 2 * at_once, _LONGEST_RAGGED_STRIPE
+    length = torch.sym_max(elements // at_once, tokens // _MANY_STRIPES)
+    return torch.sym_min(torch.sym_max(length, _SHORTEST_STRIPE), longest)
 
 
 def _varies_by_token(shape: Sequence[int]) -> bool:
