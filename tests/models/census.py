@@ -62,16 +62,16 @@ def instances(cls):
     positional = [WIDTH] if "args" in parameters and not required else []
     for variant in ({}, *(v for v in VARIANTS if v.keys() <= parameters.keys())):
         try:
-            yield _initialised(lambda: cls(*positional, **{**required, **variant}))  # noqa: B023
+            yield _initialised(cls, positional, {**required, **variant})
         except Exception:
             continue  # It wants a whole model's configuration.
 
 
-def _initialised(construct):
+def _initialised(cls, positional, keywords):
     """Some classes leave their weight to the model. Deterministic mode fills it with NaN."""
     torch.use_deterministic_algorithms(True)
     try:
-        module = construct()
+        module = cls(*positional, **keywords)
     finally:
         torch.use_deterministic_algorithms(False)
     for parameter in module.parameters():

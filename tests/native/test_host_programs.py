@@ -34,11 +34,14 @@ def run(program, *arguments):
     return complaints[:10], [int(count) for count in counts.split()]
 
 
+def build_with_cxx(folder, *sources):
+    return build(folder, shutil.which("c++") or pytest.skip("needs a C++ compiler"), *sources)
+
+
 @pytest.fixture(scope="module")
 def check_plans(tmp_path_factory):
-    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
     sources = HERE / "check_plans.cpp", ROOT / "common/engine/plan.cpp"
-    return build(tmp_path_factory.mktemp("plans"), compiler, *sources)
+    return build_with_cxx(tmp_path_factory.mktemp("plans"), *sources)
 
 
 def build_with_nvcc(folder, *sources):
@@ -70,8 +73,7 @@ def test_plans_keep_what_the_kernels_assume(check_plans, multiprocessors, cluste
 
 @pytest.fixture(scope="module")
 def plan_product(tmp_path_factory):
-    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
-    program = build(tmp_path_factory.mktemp("product"), compiler, HERE / "plan_product.cpp")
+    program = build_with_cxx(tmp_path_factory.mktemp("product"), HERE / "plan_product.cpp")
     return lambda *arguments: run(program, *arguments)[1]
 
 
